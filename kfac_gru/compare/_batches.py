@@ -1,0 +1,46 @@
+"""Streams of batches, split among ranks and moved to a device."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import PackedSequence, pack_sequence, unpack_sequence
+
+from ._errors import SetupError
+from ._task import Task
+
+
+def stream(task: Task, seed: int) -> Iterator[Any]:
+    """The task's training batches for `seed`, without end."""
+    generator = torch.Generator().manual_seed(seed)
+    while True:
+        empty = True
+        for batch in task.batches(generator):
+            empty = False
+            yield batch
+        if empty:
+            raise SetupError(f"task {task.name}: batches() must give new batches on every call")
+
+
+def place(batch: Any, device: torch.device, rank: int = 0, ranks: int = 1) -> Any:
+    """Every `ranks`-th example of `batch`, from number `rank` on, on `device`."""
+    if isinstance(batch, PackedSequence):
+        if ranks > 1:
+            examples = _shard(unpack_sequence(batch), rank, ranks)
+            batch = pack_sequence(examples, enforce_sorted=False)
+        return batch.to(device)
+    if isinstance(batch, Tensor):
+        return (_shard(batch, rank, ranks) if ranks > 1 and batch.ndim else batch).to(device)
+    if isinstance(batch, Mapping):
+        return {key: place(value, device, rank, ranks) for key, value in batch.items()}
+    if isinstance(batch, tuple | list):
+        items = [place(item, device, rank, ranks) for item in batch]
+        return type(batch)(*items) if hasattr(batch, "_fields") else type(batch)(items)
+    return batch
+
+
+def _shard(examples: Any, rank: int, ranks: int) -> Any:
+    if len(examples) < ranks:
+        raise SetupError(f"a batch of {len(examples)} cannot be split among {ranks} ranks")
+    return examples[rank::ranks]
