@@ -2,10 +2,12 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor
+
+from ._errors import SetupError
 
 T = TypeVar("T")
 
@@ -29,18 +31,23 @@ class Ranks:
         """Rank 0's `value`."""
         return value if self.comm is None else self.comm.bcast(value)
 
+    def on_all(self, action: Callable[[], T]) -> T:
+        """Do work that may fail on some ranks only, and raise its error on all of them."""
+        if self.comm is None:
+            return action()
+        failure = None
+        try:
+            result = action()
+        except (OSError, SetupError) as error:
+            failure = error
+        for reported in self.comm.allgather(failure):
+            if reported is not None:
+                raise reported
+        return result
+
     def on_first(self, action: Callable[[], T]) -> T:
         """Do file work on rank 0 alone; every rank gets its result or its error."""
-        outcome: Any = None
-        if self.rank == 0:
-            try:
-                outcome = action()
-            except (OSError, ValueError) as error:
-                outcome = error
-        result: T = self.share(outcome)
-        if isinstance(result, Exception):
-            raise result
-        return result
+        return cast(T, self.share(self.on_all(action if self.rank == 0 else lambda: None)))
 
     def any(self, flag: bool) -> bool:
         return flag if self.comm is None else bool(self.comm.allreduce(int(flag)))
@@ -65,3 +72,23 @@ class Ranks:
         means = total.to(local.device).div_(self.size).split([p.numel() for p in trained])
         for parameter, grad, mean in zip(trained, grads, means, strict=True):
             parameter.grad = grad.copy_(mean.view_as(grad))
+
+
+def choose_device(device: str | torch.device | None, comm: Any) -> torch.device:
+    """The named device, or else this rank's GPU if there is one."""
+    if device is not None:
+        try:
+            chosen = torch.device(device)
+            torch.zeros(1, device=chosen).item()
+        except (RuntimeError, AssertionError, ImportError) as error:
+            reason = str(error).splitlines()[0]
+            raise SetupError(f"cannot use device '{device}': {reason}") from error
+        if chosen != torch.device("cuda"):
+            return chosen
+    if not torch.cuda.is_available():
+        return torch.device("cpu")
+    if comm is None:
+        return torch.device("cuda", torch.cuda.current_device())
+    from kfac_gru.distributed import local_device
+
+    return local_device(comm)

@@ -68,7 +68,10 @@ def _text(shape: Shape, content: str, batch: int = 48, length: int = 48) -> Task
 
 
 def _chorales(shape: Shape, content: str, batch: int = 24, length: int = 64) -> Task:
-    """Predict the next chord, with the published split; nats a frame."""
+    """Predict the next chord, with the published split; nats a frame.
+
+    Training transposes each chorale by up to 3 semitones; without that it overfits in 120 steps.
+    """
     train = _formats.piano_rolls(content, "train")
 
     def collate(rolls: list[Tensor]) -> Pair:
@@ -77,7 +80,8 @@ def _chorales(shape: Shape, content: str, batch: int = 24, length: int = 64) -> 
 
     def crop(roll: Tensor, generator: Generator) -> Tensor:
         start = int(torch.randint(max(len(roll) - length, 1), (), generator=generator))
-        return roll[start : start + length + 1]
+        shift = int(torch.randint(-3, 4, (), generator=generator))
+        return roll[start : start + length + 1].roll(shift, dims=1)
 
     def batches(generator: Generator) -> Iterator[Pair]:
         for rows in _epoch(len(train), batch, generator):
@@ -90,14 +94,22 @@ def _chorales(shape: Shape, content: str, batch: int = 24, length: int = 64) -> 
         return (nats.sum(-1) * mask).sum() / mask.sum()
 
     keys = _formats.PIANO_KEYS
+    log_odds = torch.cat(train).mean(0).logit(eps=1e-3)
+
+    def model() -> nn.Module:
+        # From a zero bias, the first steps saturate the state just to silence the unused keys.
+        network = EveryStep(shape, keys, keys, dropout=0.3)
+        network.head.bias.data.copy_(log_odds)
+        return network
+
     return Task(
         "chorales",
-        model=lambda: EveryStep(shape, keys, keys, dropout=0.3),
+        model=model,
         batches=batches,
         validation=[collate(_formats.piano_rolls(content, "valid"))],
         loss=loss,
         steps=400,
-        version=f"{batch}x{length}",
+        version=f"{batch}x{length} transposed",
     )
 
 

@@ -13,12 +13,14 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LambdaLR
 
 from ._batches import place, stream
+from ._optimizers import is_kfac
 from ._ranks import Ranks
 from ._task import Task
 
 SCHEDULES = ("linear", "constant")
 EVALUATIONS = 25
-_WARM_UP, _DECAY = 0.03, 0.7
+_RISE, _DECAY = 0.03, 0.7
+_WARM_UP_STEPS = 20
 _PREFETCH = 32  # Batches held on the device at once.
 
 
@@ -45,14 +47,13 @@ def rate_factor(schedule: str, step: int, steps: int) -> float:
     """What multiplies the rate at `step`, counted from zero, in a budget of `steps`."""
     if schedule == "constant":
         return 1.0
-    return min((step + 1) / (_WARM_UP * steps), 1.0, (steps - step) / (_DECAY * steps))
+    return min((step + 1) / (_RISE * steps), 1.0, (steps - step) / (_DECAY * steps))
 
 
 def train(
     task: Task,
     build: Callable[[nn.Module], Optimizer],
     *,
-    rival: bool,
     seed: int = 0,
     steps: int | None = None,
     schedule: str = "linear",
@@ -62,14 +63,15 @@ def train(
 ) -> Curve:
     """Train a new model, with only forward, backward and the update on the clock.
 
-    A `rival` has its gradients averaged over the ranks and clipped at norm 1. K-FAC does its
-    own averaging and is not clipped.
+    A rival has its gradients averaged over the ranks and clipped at norm 1. K-FAC does its own
+    averaging and is not clipped.
     """
     steps, ranks = steps or task.steps, ranks or Ranks()
     torch.manual_seed(seed)
     model = task.model().to(ranks.device).train()
     parameters = list(model.parameters())
     optimizer = build(model)
+    rival = not is_kfac(optimizer)
     scheduler = LambdaLR(optimizer, lambda step: rate_factor(schedule, step, steps))
     batches = stream(task, seed)
     validation = [place(batch, ranks.device) for batch in task.validation]
@@ -117,6 +119,11 @@ def train(
         curve.losses.append(loss)
         progress(step, loss)
     return curve
+
+
+def warm_up(task: Task, build: Callable[[nn.Module], Optimizer], ranks: Ranks) -> None:
+    """Pay for lazy imports, kernel compilation and first allocations in a run that is discarded."""
+    train(task, build, steps=min(task.steps, _WARM_UP_STEPS), ranks=ranks, evaluations=1)
 
 
 def _evaluate(task: Task, model: nn.Module, validation: list[Any]) -> float:
