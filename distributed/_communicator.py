@@ -1,0 +1,79 @@
+"""The interface that every back end implements, and the back end of a single process."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from time import perf_counter
+from typing import Any
+
+from torch import Tensor
+
+from ._packing import FusedBuffer
+
+
+@dataclass
+class Traffic:
+    """What the collectives of one purpose have carried, and the time they took on this rank."""
+
+    bytes: int = 0
+    seconds: float = 0.0
+
+
+class Communicator:
+    """A group of one rank. A back end overrides the three primitives.
+
+    Each *purpose* owns one fused buffer, which is reused from step to step.
+    """
+
+    rank = 0
+    size = 1
+    #: False when something else, such as DistributedDataParallel, averages the gradients.
+    owns_gradients = False
+
+    def __init__(self) -> None:
+        self.traffic: dict[str, Traffic] = {}
+        self._buffers: dict[str, FusedBuffer] = {}
+
+    def gather_objects(self, value: Any) -> list[Any]:
+        """Return every rank's ``value``. Not for the steady state: it pickles."""
+        return [value]
+
+    def _allreduce(self, purpose: str, flat: Tensor) -> None:
+        """Replace ``flat`` by its sum over ranks."""
+
+    def _broadcast(self, purpose: str, flat: Tensor, root: int) -> None:
+        """Replace ``flat`` by that of rank ``root``."""
+
+    def sum(self, purpose: str, tensors: Sequence[Tensor], *, symmetric: bool = False) -> None:
+        """Sum ``tensors`` over ranks, in place.
+
+        With ``symmetric``, stacks of matrices ``[k, n, n]`` travel as their lower triangles.
+        """
+        if self.size > 1 and tensors:
+            with self._fused(purpose, tensors, symmetric) as flat:
+                self._allreduce(purpose, flat)
+
+    def share(
+        self,
+        purpose: str,
+        tensors: Sequence[Tensor],
+        owners: Sequence[int],
+        *,
+        symmetric: bool = False,
+    ) -> None:
+        """Give every rank each tensor's values on its owner, in place."""
+        for root in sorted(set(owners)) if self.size > 1 else ():
+            owned = [t for t, owner in zip(tensors, owners, strict=True) if owner == root]
+            with self._fused(purpose, owned, symmetric) as flat:
+                self._broadcast(purpose, flat, root)
+
+    @contextmanager
+    def _fused(self, purpose: str, tensors: Sequence[Tensor], symmetric: bool) -> Iterator[Tensor]:
+        start = perf_counter()
+        buffer = self._buffers.setdefault(purpose, FusedBuffer())
+        flat = buffer.pack(tensors, symmetric)
+        yield flat
+        buffer.unpack(tensors, symmetric)
+        traffic = self.traffic.setdefault(purpose, Traffic())
+        traffic.bytes += flat.nbytes
+        traffic.seconds += perf_counter() - start

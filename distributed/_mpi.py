@@ -1,0 +1,134 @@
+"""The mpi4py back end. Every collective blocks: non-blocking ones can crash on GPU buffers."""
+
+import ctypes
+import os
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from types import TracebackType
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ._communicator import Communicator
+
+_MAX_COUNT = 2**27  # Elements in one call, so that even its bytes fit a 32-bit integer.
+
+
+def _import_mpi() -> Any:
+    try:
+        from mpi4py import MPI
+    except ImportError as error:
+        raise ImportError('MPI needs the "mpi" extra: pip install ".[mpi]"') from error
+    return MPI
+
+
+def local_device(comm: Any = None) -> torch.device:
+    """Select and return this rank's GPU by its rank on the node, or the CPU if there is none.
+
+    Collective over ``comm``, which defaults to ``MPI.COMM_WORLD``. With more ranks than GPUs,
+    ranks share them in turn.
+    """
+    mpi = _import_mpi()
+    node = (mpi.COMM_WORLD if comm is None else comm).Split_type(mpi.COMM_TYPE_SHARED)
+    rank = node.Get_rank()
+    node.Free()
+    if not torch.cuda.is_available():
+        return torch.device("cpu")
+    device = torch.device("cuda", rank % torch.cuda.device_count())
+    torch.cuda.set_device(device)
+    return device
+
+
+def _is_cuda_aware(mpi: Any) -> bool:
+    """Ask the MPI library, unless ``KFAC_GRU_CUDA_AWARE_MPI`` says 0 or 1."""
+    setting = os.environ.get("KFAC_GRU_CUDA_AWARE_MPI")
+    if setting not in (None, "0", "1"):
+        raise ValueError(f"KFAC_GRU_CUDA_AWARE_MPI must be 0 or 1, not {setting!r}")
+    if setting is not None:
+        return setting == "1"
+    query = getattr(ctypes.CDLL(mpi.__file__), "MPIX_Query_cuda_support", None)
+    return query is not None and query() == 1
+
+
+class _AbortJob:
+    """An exception hook that ends all ranks, which would else wait for this one for ever."""
+
+    def __init__(self, mpi: Any) -> None:
+        self._mpi, self._report = mpi, sys.excepthook
+
+    def __call__(
+        self, kind: type[BaseException], error: BaseException, trace: TracebackType | None
+    ) -> None:
+        try:
+            self._report(kind, error, trace)
+            sys.stdout.flush()
+            sys.stderr.flush()
+        finally:
+            self._mpi.COMM_WORLD.Abort(1)
+
+
+class MPICommunicator(Communicator):
+    """An mpi4py communicator."""
+
+    def __init__(self, comm: Any) -> None:
+        super().__init__()
+        mpi = _import_mpi()
+        if not isinstance(comm, mpi.Intracomm):
+            raise TypeError(
+                f"comm must be an mpi4py communicator such as MPI.COMM_WORLD, not {comm!r}; "
+                "for torch.distributed, pass the DistributedDataParallel model and no comm"
+            )
+        self._comm = comm
+        self.rank, self.size = comm.Get_rank(), comm.Get_size()
+        self.owns_gradients = self.size > 1
+        self._cuda_aware = _is_cuda_aware(mpi)
+        self._mirrors: dict[str, Tensor] = {}
+        if self.size > 1 and not isinstance(sys.excepthook, _AbortJob):
+            sys.excepthook = _AbortJob(mpi)
+
+    def gather_objects(self, value: Any) -> list[Any]:
+        return list(self._comm.allgather(value))
+
+    def broadcast_exactly(self, tensor: Tensor) -> None:
+        """Give ``tensor``, of any type, the bytes that it has on rank 0."""
+        host = tensor.detach().to("cpu", copy=True).contiguous()
+        self._broadcast("weights", host.view(-1).view(torch.uint8), 0)
+        tensor.detach().copy_(host)
+
+    def _allreduce(self, purpose: str, flat: Tensor) -> None:
+        mpi = _import_mpi()
+        with self._chunks(purpose, flat) as chunks:
+            for chunk in chunks:
+                self._comm.Allreduce(mpi.IN_PLACE, chunk, mpi.SUM)
+
+    def _broadcast(self, purpose: str, flat: Tensor, root: int) -> None:
+        with self._chunks(purpose, flat) as chunks:
+            for chunk in chunks:
+                self._comm.Bcast(chunk, root)
+
+    def _needs_mirror(self, flat: Tensor) -> bool:
+        return not (flat.is_cpu or (flat.is_cuda and self._cuda_aware))
+
+    @contextmanager
+    def _chunks(self, purpose: str, flat: Tensor) -> Iterator[list[Any]]:
+        """Yield ``flat`` as messages in memory that this MPI can reach."""
+        reachable = flat
+        if self._needs_mirror(flat):
+            mirror = self._mirrors.get(purpose)
+            if mirror is None or len(mirror) < len(flat) or mirror.dtype != flat.dtype:
+                mirror = torch.empty_like(flat, device="cpu", pin_memory=flat.is_cuda)
+                self._mirrors[purpose] = mirror
+            reachable = mirror[: len(flat)].copy_(flat)
+        elif flat.is_cuda:
+            torch.cuda.current_stream(flat.device).synchronize()  # MPI knows no streams.
+        mpi = _import_mpi()
+        kind = {torch.uint8: mpi.BYTE, torch.float32: mpi.FLOAT, torch.float64: mpi.DOUBLE}
+        yield [
+            (mpi.buffer.fromaddress(chunk.data_ptr(), chunk.nbytes), kind[flat.dtype])
+            for chunk in reachable.split(_MAX_COUNT)
+            if len(chunk)
+        ]
+        if reachable is not flat:
+            flat.copy_(reachable)

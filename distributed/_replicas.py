@@ -1,0 +1,77 @@
+"""Keep the copies of a model identical: the same start, and the same gradients."""
+
+from collections.abc import Sequence
+from itertools import zip_longest
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+
+from ._communicator import Communicator
+from ._mpi import MPICommunicator
+from ._torch import TorchCommunicator
+
+
+def find_ddp(model: nn.Module) -> DistributedDataParallel | None:
+    """Return the DistributedDataParallel wrapper in ``model``, if there is one."""
+    return next((m for m in model.modules() if isinstance(m, DistributedDataParallel)), None)
+
+
+def connect(model: nn.Module, comm: Any) -> Communicator:
+    """Pick the back end: mpi4py's ``comm``, the model's process group, or a single process."""
+    ddp = find_ddp(model)
+    if ddp is None:
+        return Communicator() if comm is None else MPICommunicator(comm)
+    if comm is not None:
+        raise ValueError("a DistributedDataParallel model brings its own ranks: leave comm out")
+    return TorchCommunicator(ddp.process_group)
+
+
+def synchronize(group: Communicator, tensors: dict[str, Tensor], settings: Sequence[str]) -> None:
+    """Check that all ranks have the same tensors and settings; under MPI, copy rank 0's values."""
+    described = [
+        f"{name} {tuple(t.shape)} {t.dtype}{' (trained)' if t.requires_grad else ''}"
+        for name, t in tensors.items()
+    ]
+    _require_equal(group, [*described, *settings])
+    if isinstance(group, MPICommunicator) and group.size > 1:
+        for tensor in tensors.values():
+            group.broadcast_exactly(tensor)
+
+
+def _require_equal(group: Communicator, lines: list[str]) -> None:
+    first, *others = group.gather_objects(lines)
+    for rank, other in enumerate(others, 1):
+        for ours, theirs in zip_longest(first, other, fillvalue="nothing more"):
+            if ours != theirs:
+                raise ValueError(
+                    "the model or its settings differ between ranks: "
+                    f"rank 0 has {ours}, where rank {rank} has {theirs}"
+                )
+
+
+def average_gradients(group: Communicator, parameters: Sequence[Tensor], weight: float) -> float:
+    """Replace each ``.grad`` by its weighted mean over ranks, and return this rank's share.
+
+    A missing gradient counts as zero, and stays missing only if no rank has one.
+    """
+    trained = [parameter for parameter in parameters if parameter.requires_grad]
+    if not trained:
+        return 1 / group.size
+    header = [weight, *(float(weight > 0 and p.grad is not None) for p in trained)]
+    grads = [_weighted(parameter, weight) for parameter in trained]
+    totals = torch.tensor(header, dtype=grads[0].dtype, device=grads[0].device)
+    group.sum("gradients", [*grads, totals])
+    total, *present = totals.tolist()
+    for parameter, grad, count in zip(trained, grads, present, strict=True):
+        parameter.grad = grad.div_(total).to(parameter.dtype) if count else None
+    return float(weight / total) if total else 0.0
+
+
+def _weighted(parameter: Tensor, weight: float) -> Tensor:
+    dtype = torch.promote_types(parameter.dtype, torch.float32)
+    if parameter.grad is None or weight == 0:
+        return torch.zeros_like(parameter, dtype=dtype)
+    grad = parameter.grad.to_dense().to(dtype)
+    return grad if weight == 1 else grad.mul_(weight)

@@ -1,0 +1,74 @@
+"""Compile the ``.cu`` files with CuPy, and launch them on torch's memory and stream."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import cache
+from importlib import resources, util
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+_THREADS = 256
+_MAX_BLOCKS = 65535  # The kernels stride over whatever the grid does not cover.
+
+Launch = Callable[..., None]
+
+
+@cache
+def _has_cupy() -> bool:
+    return util.find_spec("cupy") is not None
+
+
+def serves(tensor: Tensor) -> bool:
+    """Tell whether ``tensor`` goes to a CUDA kernel rather than to its torch twin."""
+    return tensor.is_cuda and tensor.dtype in DTYPES and _has_cupy()
+
+
+def source(name: str, dtype: torch.dtype) -> str:
+    """Return the self-contained source of kernel ``name`` for one storage type."""
+    folder = resources.files(__package__)
+    files = [(folder / file).read_text(encoding="utf-8") for file in ("scalar.cuh", f"{name}.cu")]
+    return "\n".join([f"#define SCALAR {str(dtype).removeprefix('torch.')}", *files])
+
+
+@cache
+def _compile(name: str, dtype: torch.dtype) -> Any:
+    import cupy
+
+    return cupy.RawKernel(source(name, dtype), name)
+
+
+@contextmanager
+def _on_torch_stream(device: torch.device) -> Iterator[None]:
+    import cupy
+
+    stream = torch.cuda.current_stream(device)
+    with cupy.cuda.Device(device.index), cupy.cuda.Stream.from_external(stream):
+        yield
+
+
+def _by_value(argument: Tensor | int | None) -> np.generic:
+    if isinstance(argument, Tensor):
+        return np.uint64(argument.data_ptr())
+    return np.int64(argument or 0)
+
+
+@contextmanager
+def kernel(name: str, like: Tensor) -> Iterator[Launch]:
+    """Yield ``launch(count, *arguments)``, which runs kernel ``name`` over ``count`` elements.
+
+    The type and device are those of ``like``. Tensor arguments must be contiguous and are passed
+    as addresses, ``None`` as a null pointer, and integers as 64 bits.
+    """
+    with _on_torch_stream(like.device):
+        compiled = _compile(name, like.dtype)
+
+        def launch(count: int, *arguments: Tensor | int | None) -> None:
+            if count:
+                blocks = min(-(-count // _THREADS), _MAX_BLOCKS)
+                compiled((blocks,), (_THREADS,), tuple(map(_by_value, arguments)))
+
+        yield launch

@@ -1,0 +1,115 @@
+"""Blocks: a weight tensor and its bias, tied to the Kronecker factors that precondition them."""
+
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ._factor import Factor
+
+
+class Factors(NamedTuple):
+    """Undamped running averages for one matrix. A diagonal factor is the vector of its diagonal."""
+
+    A: Tensor
+    G: Tensor
+
+
+@dataclass(eq=False)
+class Side:
+    """One side of a block: for each gate, a matrix of ``factor``; and their damped inverse roots."""
+
+    factor: Factor
+    index: tuple[int, ...]
+    #: One root a gate, or a single one that all gates share. ``None`` stands for the identity.
+    roots: Tensor | None = None
+
+    def multiply(self, matrices: Tensor, *, left: bool) -> Tensor:
+        """Multiply ``[gates, rows, columns]`` by the roots."""
+        if self.roots is None:
+            return matrices
+        roots = self.roots = self.roots.to(matrices)
+        if roots.dim() == 2:
+            return matrices * roots.unsqueeze(2 if left else 1)
+        roots = roots[0] if len(roots) == 1 else roots
+        return roots @ matrices if left else matrices @ roots
+
+
+@dataclass(eq=False)
+class Block:
+    """A weight tensor whose rows stack one matrix for each of ``names``, such as Wr, Wi and Wh."""
+
+    names: tuple[str, ...]
+    kind: Literal["recurrent", "dense", "embedding"]
+    weight: Tensor
+    bias: Tensor | None
+    inputs: Side
+    gradients: Side
+
+    def join(self, weight: Tensor, bias: Tensor | None) -> Tensor:
+        """Arrange values shaped like the parameters as ``[gates, outputs, inputs + bias]``."""
+        if self.kind == "embedding":
+            return weight.T.unsqueeze(0)
+        matrix = weight.flatten(1)
+        if self.bias is not None:
+            column = matrix.new_zeros(len(matrix)) if bias is None else bias.to(matrix)
+            matrix = torch.cat([matrix, column.unsqueeze(1)], 1)
+        return matrix.unflatten(0, (len(self.names), -1))
+
+    def split(self, matrices: Tensor) -> dict[Tensor, Tensor]:
+        """Undo :meth:`join`: map each parameter to its part."""
+        if self.kind == "embedding":
+            return {self.weight: matrices[0].T}
+        matrix = matrices.flatten(0, 1)
+        if self.bias is None:
+            return {self.weight: matrix.reshape(self.weight.shape)}
+        return {self.weight: matrix[:, :-1].reshape(self.weight.shape), self.bias: matrix[:, -1]}
+
+    def precondition(self, matrices: Tensor, with_bias: bool) -> Tensor:
+        """Return ``G^-q · matrices · A^-p``; without ``with_bias``, the last column passes by."""
+        if with_bias or self.bias is None:
+            return self.gradients.multiply(self.inputs.multiply(matrices, left=False), left=True)
+        return torch.cat([self.precondition(matrices[..., :-1], True), matrices[..., -1:]], 2)
+
+    def factors(self) -> dict[str, Factors]:
+        """Return copies of each gate's running averages, or nothing before its first rows."""
+        a, g = self.inputs.factor.average, self.gradients.factor.average
+        if a is None or g is None:
+            return {}
+        pairs = zip(self.names, self.inputs.index, self.gradients.index, strict=True)
+        return {name: Factors(a[i].clone(), g[j].clone()) for name, i, j in pairs}
+
+
+@dataclass(eq=False)
+class Site:
+    """The blocks that are fed by the same rows: a dense layer, or one recurrent layer and direction.
+
+    Attributes:
+        layer: the name without the direction.
+        factors: by the key under which a capture delivers their rows.
+        rows: how many rows this rank has seen in this step.
+        calls: how many backward calls brought them.
+        path: how the last rows were captured.
+    """
+
+    name: str
+    layer: str
+    blocks: list[Block] = field(default_factory=list)
+    factors: dict[str, Factor] = field(default_factory=dict)
+    rows: int = 0
+    calls: int = 0
+    path: str = ""
+
+    def add(self, rows: dict[str, Tensor], total: int, path: str) -> None:
+        """Add a sample that stands for ``total`` rows."""
+        for key, factor in self.factors.items():
+            factor.add(rows[key], total / len(rows[key]), self.blocks[0].weight)
+        self.rows += total
+        self.path = path
+
+    def clear(self) -> None:
+        """Drop this step's rows."""
+        self.rows = self.calls = 0
+        for factor in self.factors.values():
+            factor.clear()

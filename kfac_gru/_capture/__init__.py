@@ -1,0 +1,1 @@
+"""Observe a model's backward passes, and add their rows to the factors' sums."""

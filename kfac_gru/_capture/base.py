@@ -1,0 +1,102 @@
+"""What a kind of layer must provide, and how it declares its blocks."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from typing import Any, Literal, NamedTuple
+
+from torch import Tensor, nn
+
+from .._block import Block, Side, Site
+from .._factor import Factor
+from .recorder import Recorder
+
+
+class Matrix(NamedTuple):
+    """A weight tensor of a layer, and the rows that feed it.
+
+    A capture delivers rows as ``{key: [rows, count, width]}``. ``a`` and ``g`` each give a key, and
+    for each gate its place among the ``count``.
+    """
+
+    weight: str
+    bias: str | None
+    gates: tuple[str, ...]
+    a: tuple[str, tuple[int, ...]]
+    g: tuple[str, tuple[int, ...]]
+
+
+class Capture(ABC):
+    """Stands in for the one torch function through which a module applies its weights.
+
+    Args:
+        free: the parameters that have no block yet. Those that get one here are removed.
+    """
+
+    def __init__(self, module: nn.Module, name: str, recorder: Recorder, free: set[Tensor]) -> None:
+        self.recorder = recorder
+        self.sites: list[Site] = []
+        self._site_of: dict[Tensor, Site] = {}
+        self.declare(module, name, free)
+
+    @property
+    @abstractmethod
+    def function(self) -> Callable[..., Any]:
+        """The function to stand in for."""
+
+    @abstractmethod
+    def declare(self, module: Any, name: str, free: set[Tensor]) -> None:
+        """Call :meth:`add_site` for each of the module's sites."""
+
+    @abstractmethod
+    def call(self, *args: Any, **kwargs: Any) -> Any:
+        """Return what :attr:`function` returns, tapped for the backward pass."""
+
+    def site_of(self, weights: Sequence[Tensor | None]) -> Site | None:
+        """Find the site by the weights that a call really uses."""
+        return next((self._site_of[w] for w in weights if w in self._site_of), None)
+
+    def add_site(
+        self,
+        module: nn.Module,
+        site: Site,
+        kind: Literal["recurrent", "dense", "embedding"],
+        matrices: Sequence[Matrix],
+        free: set[Tensor],
+        suffix: str = "",
+    ) -> None:
+        """Give ``site`` a block for each of ``matrices`` that is a plain, free parameter."""
+        counts: dict[str, int] = {}
+        for key, index in (side for matrix in matrices for side in (matrix.a, matrix.g)):
+            counts[key] = max(counts.get(key, 0), max(index) + 1)
+
+        def claim(name: str | None) -> Tensor | None:
+            parameter = module._parameters.get(f"{name}{suffix}")
+            if parameter not in free:
+                return None
+            free.remove(parameter)
+            return parameter
+
+        def side(key: str, index: tuple[int, ...], width: int, bias: bool, dense: bool) -> Side:
+            dense = dense and width <= self.recorder.recipe.max_dense
+            factor = Factor(join(site.name, key), counts[key], width, bias=bias, dense=dense)
+            return Side(site.factors.setdefault(key, factor), index)
+
+        for matrix in matrices:
+            if (weight := claim(matrix.weight)) is None:
+                continue
+            bias = claim(matrix.bias)
+            outputs, inputs = len(weight) // len(matrix.gates), weight[0].numel()
+            if kind == "embedding":
+                outputs, inputs = inputs, outputs
+            a = side(*matrix.a, inputs, bias is not None, kind != "embedding")
+            g = side(*matrix.g, outputs, False, True)
+            names = tuple(join(site.name, gate) for gate in matrix.gates)
+            site.blocks.append(Block(names, kind, weight, bias, a, g))
+            self._site_of[weight] = site
+        if site.blocks:
+            self.sites.append(site)
+
+
+def join(*parts: str) -> str:
+    """Join the parts of a dotted name, leaving out the empty ones."""
+    return ".".join(part for part in parts if part)

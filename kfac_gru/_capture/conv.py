@@ -1,0 +1,80 @@
+"""The capture for ``nn.Conv1d`` and ``nn.Conv2d``."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from .._block import Site
+from .base import Capture, Matrix
+from .recorder import Tensors, to_device
+
+
+class ConvCapture(Capture):
+    """A row is one output position: its patch of the input, and its gradient.
+
+    Each group of a grouped convolution is a matrix with factors of its own.
+    """
+
+    @property
+    def function(self) -> Callable[..., Any]:
+        return torch.conv1d if len(self._kernel) == 1 else torch.conv2d
+
+    def declare(self, module: nn.Conv1d | nn.Conv2d, name: str, free: set[Tensor]) -> None:
+        self._kernel, self._groups = module.kernel_size, module.groups
+        index = tuple(range(module.groups))
+        gates = ("",) if module.groups == 1 else tuple(f"group{group}" for group in index)
+        matrix = Matrix("weight", "bias", gates, ("a", index), ("g", index))
+        self.add_site(module, Site(name, name), "dense", [matrix], free)
+
+    def call(
+        self,
+        input: Tensor,
+        weight: Tensor,
+        bias: Tensor | None = None,
+        stride: Any = 1,
+        padding: Any = 0,
+        dilation: Any = 1,
+        groups: int = 1,
+    ) -> Tensor:
+        output: Tensor = self.function(input, weight, bias, stride, padding, dilation, groups)
+        if (site := self.site_of([weight])) is None:
+            return output
+        read = partial(self._read, site, stride, padding, dilation)
+        return self.recorder.tap([site], [output], [input.to(output.dtype)], read)[0]
+
+    def _read(
+        self, site: Site, stride: Any, padding: Any, dilation: Any, saved: Tensors, grads: Tensors
+    ) -> None:
+        (x,), (dy,) = saved, grads
+        assert x is not None
+        assert dy is not None
+        if x.dim() == len(self._kernel) + 1:
+            x, dy = x.unsqueeze(0), dy.unsqueeze(0)
+        a = _patches(x, self._kernel, stride, padding, dilation)
+        g = dy.movedim(1, -1)
+        positions = g.shape[:-1]
+        chosen = self.recorder.choose(site, positions.numel())
+        if chosen is not None:
+            places = tuple(to_device(part, g) for part in np.unravel_index(chosen, positions))
+            a, g = a[places], g[places]
+        shape = (g.shape[:-1].numel(), self._groups, -1)
+        site.add({"a": a.reshape(shape), "g": g.reshape(shape)}, positions.numel(), "direct")
+
+
+def _patches(x: Tensor, kernel: Sequence[int], stride: Any, padding: Any, dilation: Any) -> Tensor:
+    """View ``[batch, channels, *space]`` as ``[batch, *positions, channels, *kernel]``."""
+    rank = len(kernel)
+    strides, gaps = (np.broadcast_to(value, rank).tolist() for value in (stride, dilation))
+    reaches = [gap * (size - 1) for gap, size in zip(gaps, kernel, strict=True)]
+    if padding == "same":
+        margins = [(reach // 2, reach - reach // 2) for reach in reaches]
+    else:
+        margins = [(p, p) for p in np.broadcast_to(0 if padding == "valid" else padding, rank)]
+    x = nn.functional.pad(x, [int(side) for margin in reversed(margins) for side in margin])
+    for axis in range(rank):
+        x = x.unfold(2 + axis, reaches[axis] + 1, strides[axis])[..., :: gaps[axis]]
+    return x.movedim(1, 1 + rank)

@@ -1,0 +1,123 @@
+"""The two capture paths that read cuDNN's reserve space, and the check that guards them."""
+
+import warnings
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._kinds import gru
+from ..kernels._reserve import reserve_slots, unpack_reserve_space
+from .recorder import Recorder, plain_arithmetic
+from .recurrent import Direction, Rows
+from .sweep import Sweep
+
+_AFTER_BACKWARD = (2, 0, 1, 5)  # The slots of g_Wh, g_Wr, g_Wi and g_Rh.
+
+# Relative errors that rounding stays under, TF32's included. A wrong layout gives about 1.4.
+_TOLERANCE = {torch.float64: 1e-6, torch.float32: 0.03, torch.float16: 0.1, torch.bfloat16: 0.25}
+
+
+class ReserveReader:
+    """Reads the rows of one cuDNN call of one GRU layer."""
+
+    def __init__(
+        self, recorder: Recorder, reserve: Tensor, layout: dict[str, Any], setup: tuple[Any, ...]
+    ) -> None:
+        self._recorder, self._layout, self._setup = recorder, layout, setup
+        self._reserve: Tensor | None = reserve
+        self._waiting: list[Direction] = []
+
+    @classmethod
+    def attach(
+        cls, recorder: Recorder, x: Tensor, y: Tensor, directions: int, sizes: list[int] | None
+    ) -> "ReserveReader | None":
+        """Return a reader if cuDNN computed ``y`` and its reserve space may be used."""
+        node: Any = y.grad_fn
+        if recorder.path == "recompute" or not type(node).__name__.startswith("CudnnRnnBackward"):
+            return None
+        # Under checkpointing or offloading, asking for the buffer would make another one.
+        if torch._C._autograd._top_saved_tensors_default_hooks(True) is not None:
+            return None
+        hidden = y.shape[-1] // directions
+        steps, batch = y.shape[:2] if sizes is None else (len(sizes), sizes[0])
+        rows = y.shape[:-1].numel()
+        layout = {"dtype": y.dtype, "rows": rows, "hidden": hidden, "directions": directions}
+        # All that may lead cuDNN to another algorithm. Lengths are told apart by doubling.
+        setup = (y.device, y.dtype, x.shape[-1], hidden, directions, sizes is None, batch)
+        reader = cls(recorder, node._saved_result3, layout, (*setup, int(steps).bit_length()))
+        node.register_hook(reader._after_backward)
+        return reader
+
+    def __call__(self, direction: Direction) -> None:
+        """Just before cuDNN's backward, while the buffer holds the gates: pick a path."""
+        recorder = self._recorder
+        # With a retained graph, cuDNN works on a copy and the gradients never appear here.
+        overwritten = not torch._C._autograd._get_current_graph_task_keep_graph()
+        if (
+            overwritten
+            and recorder.path != "gates"
+            and recorder.recipe.through_time
+            and recorder.layouts.get(self._key("gradients", direction), True)
+        ):
+            self._waiting.append(direction)
+        else:
+            self._add("gates", direction)
+
+    def _after_backward(self, *_: Any) -> None:
+        waiting, self._waiting = self._waiting, []
+        for direction in waiting:
+            with plain_arithmetic(direction.site.blocks[0].weight):
+                self._add("gradients", direction)
+        if not torch._C._autograd._get_current_graph_task_keep_graph():
+            self._reserve = None  # The graph's nodes can outlive their buffers.
+
+    def _key(self, path: str, direction: Direction) -> tuple[Any, ...]:
+        return path, direction.index, *self._setup
+
+    def _add(self, path: str, direction: Direction) -> None:
+        """Add rows from the buffer once its layout is proven, and recomputed ones otherwise."""
+        sweep, key = direction.sweep(), self._key(path, direction)
+        layouts = self._recorder.layouts
+        rows = self._read(path, direction, sweep) if layouts.get(key, True) else None
+        if key not in layouts or rows is None:
+            recomputed = gru.KIND.rows(sweep)
+            verdict = rows is not None and _matches(rows, recomputed, self._layout["dtype"])
+            if verdict is False and all(layouts.values()):
+                warnings.warn(
+                    "cuDNN's reserve space is not laid out as expected, so the gates are "
+                    "recomputed: the result is the same, at a small cost in time",
+                    stacklevel=2,
+                )
+            if verdict is not None:
+                layouts[key] = verdict
+            if rows is None or not verdict:
+                rows, path = recomputed, "recompute"
+        direction.site.add(rows, direction.total, path)
+
+    def _read(self, path: str, direction: Direction, sweep: Sweep) -> Rows | None:
+        assert self._reserve is not None
+        select = direction.sample.rows
+        try:
+            slots = reserve_slots(self._reserve, **self._layout)[0, direction.index]
+        except ValueError:  # Too small a buffer.
+            return None
+        if path == "gradients":
+            slots = slots if select is None else slots[select]
+            return gru.as_rows(sweep, torch.stack([slots[:, s] for s in _AFTER_BACKWARD], 1))
+        gates = unpack_reserve_space(
+            self._reserve, **self._layout, direction=direction.index, select=select
+        )
+        return gru.rows_from_reserve(sweep, *gates)
+
+
+def _matches(rows: Rows, expected: Rows, dtype: torch.dtype) -> bool | None:
+    """Compare ``g`` row by row, which implies an equal ``Σ g aᵀ``; ``None`` if it cannot tell."""
+    wanted = expected["g"].double()
+    sizes = torch.linalg.vector_norm(wanted, dim=(0, 2))
+    # Gradients that vanish in the buffer's type, or overflow it, say nothing about its layout.
+    limits = torch.finfo(dtype)
+    if not limits.tiny < wanted.abs().max() < limits.max / 16:
+        return None
+    errors = torch.linalg.vector_norm(rows["g"] - wanted, dim=(0, 2))
+    return bool((errors <= _TOLERANCE[dtype] * (sizes + 0.01 * sizes.max())).all())

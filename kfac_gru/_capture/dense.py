@@ -1,0 +1,82 @@
+"""Captures for ``nn.Linear`` and ``nn.Embedding``."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from .._block import Site
+from .base import Capture, Matrix
+from .recorder import Recorder, Tensors, to_device
+
+_MATRIX = Matrix("weight", "bias", ("",), ("a", (0,)), ("g", (0,)))
+
+
+def _sample(recorder: Recorder, site: Site, a: Tensor, g: Tensor) -> tuple[Tensor, Tensor, int]:
+    """Flatten ``[..., width]`` tensors to the sampled rows, and count all rows."""
+    a, g = torch.atleast_2d(a, g)
+    total = g.shape[:-1].numel()
+    chosen = recorder.choose(site, total)
+    if chosen is not None:
+        places = tuple(to_device(part, g) for part in np.unravel_index(chosen, g.shape[:-1]))
+        a, g = a[places], g[places]
+    return a.flatten(0, -2), g.flatten(0, -2), total
+
+
+class LinearCapture(Capture):
+    """Every position along the leading dimensions is a row."""
+
+    @property
+    def function(self) -> Callable[..., Any]:
+        return functional.linear
+
+    def declare(self, module: nn.Linear, name: str, free: set[Tensor]) -> None:
+        self.add_site(module, Site(name, name), "dense", [_MATRIX], free)
+
+    def call(self, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+        output = functional.linear(input, weight, bias)
+        site = self.site_of([weight])
+        if site is None or input.layout != torch.strided or input.is_nested:
+            return output
+        saved = [input.to(output.dtype)]  # Under autocast, the caller may overwrite its own copy.
+        return self.recorder.tap([site], [output], saved, partial(self._read, site))[0]
+
+    def _read(self, site: Site, saved: Tensors, grads: Tensors) -> None:
+        (x,), (dy,) = saved, grads
+        assert x is not None
+        assert dy is not None
+        a, g, total = _sample(self.recorder, site, x, dy)
+        site.add({"a": a.unsqueeze(1), "g": g.unsqueeze(1)}, total, "direct")
+
+
+class EmbeddingCapture(Capture):
+    """A look-up is a product with one-hot rows, so ``A`` is diagonal: the words' frequencies."""
+
+    @property
+    def function(self) -> Callable[..., Any]:
+        return functional.embedding
+
+    def declare(self, module: nn.Embedding, name: str, free: set[Tensor]) -> None:
+        self.add_site(module, Site(name, name), "embedding", [_MATRIX._replace(bias=None)], free)
+
+    def call(
+        self, input: Tensor, weight: Tensor, padding_idx: int | None = None, **options: Any
+    ) -> Tensor:
+        output = functional.embedding(input, weight, padding_idx, **options)
+        if (site := self.site_of([weight])) is None:
+            return output
+        read = partial(self._read, site, padding_idx)
+        return self.recorder.tap([site], [output], [input], read)[0]
+
+    def _read(self, site: Site, padding: int | None, saved: Tensors, grads: Tensors) -> None:
+        (words,), (dy,) = saved, grads
+        assert words is not None
+        assert dy is not None
+        a, g, total = _sample(self.recorder, site, words.unsqueeze(-1), dy)
+        if padding is not None:
+            g = g.masked_fill(a == padding, 0)
+        site.add({"a": a[:, 0], "g": g.unsqueeze(1)}, total, "direct")

@@ -1,0 +1,162 @@
+"""Which backward passes count, and which of their rows."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from .._block import Site
+from .._recipe import Recipe
+
+Tensors = Sequence[Tensor | None]
+Reader = Callable[[Tensors, Tensors], None]
+
+
+class _Tap(torch.autograd.Function):
+    """The identity, whose backward sees the gradients of all of a layer's outputs at once.
+
+    Tensors wait in ``save_for_backward``, so they are freed, checkpointed and offloaded together
+    with the rest of the graph. Outputs are aliases but not views: in-place use stays legal.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, read: Any, saved: Tensors, *outputs: Tensor) -> tuple[Tensor, ...]:
+        ctx.read = read
+        ctx.save_for_backward(*(None if t is None else t.detach() for t in saved))
+        ctx.set_materialize_grads(False)
+        return tuple(output.detach() for output in outputs)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
+        ctx.read(ctx, grads)
+        return None, None, *grads
+
+
+@contextmanager
+def plain_arithmetic(like: Tensor) -> Iterator[None]:
+    """Switch off autograd and autocast."""
+    with torch.no_grad(), torch.autocast(like.device.type, enabled=False):
+        yield
+
+
+def to_device(index: NDArray[np.int64], like: Tensor) -> Tensor:
+    """Send indices to the device of ``like`` without waiting for it."""
+    return torch.from_numpy(index).to(like.device, non_blocking=True)
+
+
+def _reaches(node: Any) -> bool:
+    """Tell whether the running backward computes the gradient of the leaf behind ``node``."""
+    try:
+        return bool(torch._C._will_engine_execute_node(node))  # type: ignore[attr-defined]
+    except RuntimeError:  # torch refuses to answer for a leaf that autograd.grad asks for.
+        return True
+
+
+class Recorder:
+    """The state that all captures share.
+
+    Attributes:
+        path: the capture path that the user asked for.
+        layouts: for each cuDNN configuration checked so far, whether its layout held.
+        trained: the parameters that the optimizer owns.
+        forbid_old_graphs: whether a curvature backward needs a forward pass of its own.
+    """
+
+    def __init__(self, recipe: Recipe, path: str) -> None:
+        self.recipe, self.path = recipe, path
+        self.step = 0
+        self.sites: list[Site] = []
+        self.trained: set[Tensor] = set()
+        self.layouts: dict[object, bool] = {}
+        self.forbid_old_graphs = False
+        self._in_curvature = False
+        self._has_curvature = False
+        self._witness: Tensor | None = None  # A weight whose .grad the rows belong to.
+
+    def trained_weight(self, site: Site) -> Tensor | None:
+        """Return a weight of ``site`` that is being trained, if there is one."""
+        weights = (block.weight for block in site.blocks)
+        return next((w for w in weights if w.requires_grad and w in self.trained), None)
+
+    def tap(
+        self, sites: Sequence[Site], outputs: Sequence[Tensor], saved: Tensors, read: Reader
+    ) -> tuple[Tensor, ...]:
+        """Pass ``outputs`` on, and call ``read(saved, gradients)`` in each backward that counts."""
+        weight = next((w for w in map(self.trained_weight, sites) if w is not None), None)
+        if weight is None or not outputs[0].numel() or not outputs[0].requires_grad:
+            return tuple(outputs)
+        node = torch.autograd.graph.get_gradient_edge(weight).node
+        backward = partial(self._backward, weight, node, self._in_curvature, read)
+        return tuple(_Tap.apply(backward, saved, *outputs))
+
+    def _backward(
+        self, weight: Tensor, node: Any, own_forward: bool, read: Reader, ctx: Any, grads: Tensors
+    ) -> None:
+        if all(grad is None for grad in grads) or not _reaches(node):
+            return
+        if not self._in_curvature:
+            self._drop_orphans()
+            engine = torch.autograd.Variable._execution_engine
+            engine.queue_callback(partial(self._note_gradient, weight))
+            if self._has_curvature:
+                return
+        elif self.forbid_old_graphs and not own_forward:
+            raise RuntimeError(
+                "DistributedDataParallel allows one backward for each forward pass: "
+                "run a forward pass of its own inside `with optimizer.curvature():`"
+            )
+        elif not self._has_curvature:
+            for site in self.sites:
+                site.clear()
+            self._has_curvature = True
+        saved = ctx.saved_tensors
+        with plain_arithmetic(weight):
+            read(saved, grads)
+
+    def _note_gradient(self, weight: Tensor) -> None:
+        if weight.grad is not None:
+            self._witness = weight
+
+    def _drop_orphans(self) -> None:
+        """Drop rows whose gradients were cleared without a step, as after an overflow."""
+        if self._witness is not None and self._witness.grad is None:
+            self.clear()
+
+    def gradients_cleared(self) -> None:
+        """Drop the rows, unless all of them came from a curvature loss that awaits its step."""
+        if self._witness is not None or not self._has_curvature:
+            self.clear()
+
+    def clear(self) -> None:
+        """Drop all rows."""
+        self._witness, self._has_curvature = None, False
+        for site in self.sites:
+            site.clear()
+
+    @contextmanager
+    def curvature(self) -> Iterator[None]:
+        """Take this step's rows from the backward passes inside the block, and from no others."""
+        self._drop_orphans()
+        before, self._in_curvature = self._in_curvature, True
+        try:
+            yield
+        finally:
+            self._in_curvature = before
+
+    def choose(self, site: Site, count: int, rows_each: float = 1) -> NDArray[np.int64] | None:
+        """Pick which of ``count`` items to read, in order, or ``None`` for all of them.
+
+        The draw depends on the step and the call alone: it resumes exactly, and leaves the user's
+        random streams as they are.
+        """
+        site.calls += 1
+        limit = self.recipe.sample_rows
+        if limit is None or count <= (wanted := int(np.ceil(limit / rows_each))):
+            return None
+        generator = np.random.default_rng((self.step, site.calls))
+        return np.sort(generator.choice(count, wanted, replace=False))

@@ -1,0 +1,82 @@
+"""A Kronecker factor: the sums of the current step, and their running average."""
+
+import math
+
+import torch
+from torch import Tensor
+
+
+def real_type(dtype: torch.dtype) -> torch.dtype:
+    """Return the type in which the state of a ``dtype`` parameter is kept: at least float32."""
+    return torch.promote_types(dtype, torch.float32)
+
+
+def flush_tiny(values: Tensor) -> Tensor:
+    """Zero the values whose squares are denormal, which slows a CPU down a hundredfold."""
+    return torch.nn.functional.hardshrink(values, math.sqrt(torch.finfo(values.dtype).tiny))
+
+
+def diagonal(factors: Tensor) -> Tensor:
+    """View the diagonals ``[k, n]`` of a stack that is dense ``[k, n, n]`` or already diagonal."""
+    return factors.diagonal(dim1=1, dim2=2) if factors.dim() == 3 else factors
+
+
+class Factor:
+    """A stack of ``count`` second moments of one size, such as the four ``G`` of a GRU layer.
+
+    Attributes:
+        square: ``Σ v vᵀ`` over this rank's rows of this step.
+        total: ``Σ v`` over the same rows.
+        average: the running average. With several ranks it is this rank's estimate, and the mean
+            of all ranks' estimates is the true average.
+        seen: for each matrix, whether ``average`` holds anything yet.
+    """
+
+    def __init__(self, name: str, count: int, width: int, *, bias: bool, dense: bool) -> None:
+        self.name, self.bias = name, bias
+        size = width + bias
+        self.shape = (count, size, size) if dense else (count, size)
+        self.square: Tensor | None = None
+        self.total: Tensor | None = None
+        self.average: Tensor | None = None
+        self.seen: Tensor | None = None
+
+    def sums(self, like: Tensor) -> tuple[Tensor, Tensor]:
+        """Return ``square`` and ``total``; they start at zero on the device of ``like``."""
+        if self.square is None or self.total is None:
+            self.square = like.new_zeros(self.shape, dtype=real_type(like.dtype))
+            self.total = self.square.new_zeros(self.shape[:2])
+        return self.square, self.total
+
+    def add(self, rows: Tensor, weight: float, like: Tensor) -> None:
+        """Add rows ``[n, count, width]``, or the indices ``[n]`` of one-hot rows."""
+        square, total = self.sums(like)
+        if not rows.is_floating_point():
+            square[0].index_add_(0, rows, square.new_full(rows.shape, weight))
+            return
+        rows = flush_tiny(rows.to(square))
+        if self.bias:
+            rows = torch.nn.functional.pad(rows, (0, 1), value=1.0)
+        total.add_(rows.sum(0), alpha=weight)
+        if square.dim() == 3:
+            square.baddbmm_(rows.permute(1, 2, 0), rows.transpose(0, 1), alpha=weight)
+        else:
+            square.add_(rows.square().sum(0), alpha=weight)
+
+    def blend(self, estimate: Tensor, valid: Tensor, decay: float) -> None:
+        """Move the average towards ``estimate``, for the matrices that ``valid`` ``[k]`` marks."""
+        if self.average is None or self.seen is None:
+            self.average, self.seen = torch.zeros_like(estimate), torch.zeros_like(valid)
+        self.average, self.seen = self.average.to(estimate), self.seen.to(valid)
+        rate = valid * (1 - decay * self.seen.to(estimate.dtype))
+        self.average.lerp_(estimate.nan_to_num_(0, 0, 0), per_matrix(rate, estimate))
+        self.seen |= valid
+
+    def clear(self) -> None:
+        """Drop the sums."""
+        self.square = self.total = None
+
+
+def per_matrix(values: Tensor, stack: Tensor) -> Tensor:
+    """Shape ``values`` ``[k]`` to broadcast over ``stack``."""
+    return values.view(-1, *[1] * (stack.dim() - 1))

@@ -1,0 +1,40 @@
+"""The plain RNN, ``h = φ(W x + bW + R h₋ + bR)``, with any activation ``φ``."""
+
+from functools import partial
+
+import torch
+from torch.nn.functional import linear
+
+from .._capture.base import Matrix
+from .._capture.recurrent import Kind, Rows
+from .._capture.sweep import Sweep
+from ..nn._activation import Activation
+from ..nn._cells import project
+
+
+def _rows(activation: Activation, sweep: Sweep) -> Rows:
+    weight_ih, weight_hh, bias_ih, bias_hh, _ = sweep.weights
+    pre = project(sweep.x, weight_ih, bias_ih, 1) + linear(sweep.h_prev, weight_hh, bias_hh)
+    _, g = activation.with_slope(pre)
+    (carry,) = sweep.final_grads
+    for first, width in sweep.steps(backward=True):
+        now = slice(first, first + width)
+        g[now].mul_(carry[:width].add_(sweep.dy[now]))
+        if sweep.through_time:
+            torch.mm(g[now], weight_hh, out=carry[:width])
+        else:
+            carry[:width].zero_()
+    return {"x": sweep.x.unsqueeze(1), "h": sweep.h_prev.unsqueeze(1), "g": g.unsqueeze(1)}
+
+
+def kind(activation: Activation) -> Kind:
+    """Return the kind of an RNN with this activation."""
+    matrices = (
+        Matrix("weight_ih", "bias_ih", ("W",), ("x", (0,)), ("g", (0,))),
+        Matrix("weight_hh", "bias_hh", ("R",), ("h", (0,)), ("g", (0,))),
+    )
+    return Kind(matrices, partial(_rows, activation))
+
+
+TANH = kind(Activation("tanh"))
+RELU = kind(Activation("relu"))

@@ -1,0 +1,91 @@
+"""The preconditioner, for use in front of another optimizer."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from torch import nn
+from torch.optim import Optimizer
+
+from . import _checkpoint, _updates
+from ._controls import Controls
+from ._engine import Engine
+from ._plan import Exclusion, require_model
+from ._recipe import Recipe, Schedule, resolve
+
+
+class Preconditioner(Controls):
+    """Rewrite ``.grad`` in place, so that any optimizer can step after it, as in LBANN.
+
+    With the default recipe each matrix keeps the norm of its gradient, so the optimizer's rate
+    keeps its meaning. Parameters with no block keep their gradients.
+
+    Args:
+        optimizer: the one that steps afterwards. A recipe's KL clip reads its rates, and is off
+            without it. The other arguments are those of :class:`KFAC`.
+    """
+
+    _FALLBACK = "unchanged"
+
+    def __init__(
+        self,
+        model: nn.Module,
+        *,
+        recipe: str | Recipe = "default",
+        optimizer: Optimizer | None = None,
+        exclude: Exclusion | Iterable[Exclusion] = (),
+        capture: str = "auto",
+        comm: Any = None,
+        placement: str = "all",
+        share_preconditioning: bool = False,
+        scaler: Any = None,
+        loss_terms: Schedule = 1,
+        **settings: Any,
+    ) -> None:
+        require_model(model, "Preconditioner")
+        for name in sorted(settings.keys() & {"lr", "momentum"}):
+            raise TypeError(f"{name} belongs to the optimizer that steps after the Preconditioner")
+        if next(model.parameters(), None) is None:
+            raise ValueError("the model has no parameters")
+        self._optimizer = optimizer
+        self._engine = Engine(
+            model,
+            resolve(recipe, settings),
+            exclude=exclude,
+            capture=capture,
+            comm=comm,
+            placement=placement,
+            share_preconditioning=share_preconditioning,
+            scaler=scaler,
+            loss_terms=loss_terms,
+        )
+        self._engine.adopt(list(model.parameters()))
+
+    def step(self) -> bool:
+        """Precondition the gradients. Collective.
+
+        Returns:
+            False if a gradient was not finite. All are then ``None``, which optimizers skip.
+        """
+        engine = self._engine
+        with engine.arithmetic():
+            grads, _ = engine.begin(wait=True)
+            if not grads:
+                engine.plan.model.zero_grad()
+                return False
+            groups = self._optimizer.param_groups if self._optimizer else []
+            rates = {p: group["lr"] for group in groups for p in group["params"]}
+            for parameter, value in (grads | _updates.directions(engine, grads, rates)).items():
+                assert parameter.grad is not None
+                if parameter.grad.is_sparse:
+                    parameter.grad = value.to(parameter.dtype).to_sparse(1)
+                else:
+                    parameter.grad.copy_(value)
+        return True
+
+    def state_dict(self) -> dict[str, Any]:
+        """Return the curvature, in the format that :class:`KFAC` uses."""
+        return {"kfac": _checkpoint.save(self._engine)}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Resume from ``state_dict``, with its recipe. One that does not fit changes nothing."""
+        _checkpoint.prepare_load(self._engine, state_dict)()

@@ -1,0 +1,85 @@
+"""Inverse roots of symmetric matrices."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from ._factor import diagonal
+
+_EXTRA_DAMPING = (0.0, 1e-6, 1e-3)  # For the retries, as parts of the largest diagonal entry.
+
+
+def inverse_roots(stack: Tensor, damping: Tensor, power: float, method: str) -> Tensor:
+    """Return ``(F + damping·I)^-power`` for each ``F`` in ``stack``, dense or diagonal.
+
+    A matrix that fails is tried again in float64, then with more damping. If that fails too, its
+    result is not finite.
+    """
+    if stack.dim() == 2:
+        return (stack.clamp_min(0) + damping.unsqueeze(1)).pow(-power)
+    if method == "auto":
+        # On a GPU, one round of eigendecompositions costs as much as many training steps.
+        products = stack.is_cuda and power in (0.25, 0.5, 0.75)
+        method = "cholesky" if power == 1 else "products" if products else "eigh"
+    roots = _attempt(stack, damping, power, method)
+    for extra in _EXTRA_DAMPING:
+        failed = ~roots.sum((1, 2)).isfinite()
+        if not failed.any():
+            break
+        again = stack[failed].double()
+        more = damping[failed] + extra * diagonal(again).amax(1)
+        roots[failed] = _attempt(again, more, power, method).to(roots)
+    return roots
+
+
+def _attempt(stack: Tensor, damping: Tensor, power: float, method: str) -> Tensor:
+    damped = stack.clone()
+    diagonal(damped).add_(damping.unsqueeze(1))
+    try:
+        roots = _METHODS[method](damped, damping, power)
+    except torch.linalg.LinAlgError:
+        return torch.full_like(stack, math.nan)
+    return (roots + roots.mT).mul_(0.5).contiguous()
+
+
+def _by_cholesky(damped: Tensor, floor: Tensor, power: float) -> Tensor:
+    lower, info = torch.linalg.cholesky_ex(damped)
+    return torch.cholesky_inverse(lower.masked_fill_(info.view(-1, 1, 1) != 0, math.nan))
+
+
+def _by_eigh(damped: Tensor, floor: Tensor, power: float) -> Tensor:
+    values, vectors = torch.linalg.eigh(damped)
+    scales = torch.maximum(values, floor.unsqueeze(1)).pow(-power)
+    return (vectors * scales.unsqueeze(1)) @ vectors.mT  # type: ignore[no-any-return]
+
+
+def _by_products(damped: Tensor, floor: Tensor, power: float) -> Tensor:
+    half, inverse_half = _square_roots(damped, floor)
+    if power in (0.5, 1):
+        return inverse_half if power == 0.5 else inverse_half @ inverse_half
+    _, inverse_quarter = _square_roots(half, floor.sqrt())
+    return inverse_quarter if power == 0.25 else inverse_quarter @ inverse_half
+
+
+def _square_roots(matrices: Tensor, floor: Tensor) -> tuple[Tensor, Tensor]:
+    """Return ``F^½`` and ``F^-½`` by the coupled Newton–Schulz iteration, or NaN if it diverges.
+
+    Each round maps the root ``s`` of an eigenvalue of ``Z Y`` to ``cs (3 − c²s²) / 2``. Given a
+    bound ``low ≤ s ≤ 1``, the ``c`` that maps both ends alike raises the bound fastest.
+    """
+    norm = torch.linalg.matrix_norm(matrices, keepdim=True)
+    identity = torch.eye(matrices.shape[1], dtype=norm.dtype, device=norm.device)
+    y, z = matrices / norm, identity.expand_as(matrices)
+    epsilon = torch.finfo(norm.dtype).eps
+    low = math.sqrt(max(epsilon**2, float((floor / norm.flatten()).min())))
+    while low < 1 - 4 * epsilon:
+        c = min(math.sqrt(3 / (1 + low + low * low)), 1.6)  # Beyond 1.6, rounding flips signs.
+        step = torch.baddbmm(identity, z, y, beta=1.5 * c, alpha=-0.5 * c**3)
+        y, z = y @ step, step @ z
+        low = c * low * (3 - (c * low) ** 2) / 2
+    converged = (z @ y - identity).abs().amax((1, 2), keepdim=True) < 0.05
+    return y * norm.sqrt(), torch.where(converged, z / norm.sqrt(), math.nan)
+
+
+_METHODS = {"cholesky": _by_cholesky, "eigh": _by_eigh, "products": _by_products}

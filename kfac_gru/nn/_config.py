@@ -1,0 +1,151 @@
+"""Frozen descriptions of a recurrent layer."""
+
+from dataclasses import KW_ONLY, dataclass
+from typing import ClassVar, Literal
+
+import torch
+
+from .._checks import require_choice, require_count, require_number
+from ._activation import NAMES, Activation
+
+_DTYPES = (None, torch.float16, torch.bfloat16, torch.float32, torch.float64)
+
+
+@dataclass(frozen=True)
+class _Config:
+    input_size: int
+    hidden_size: int
+    _: KW_ONLY
+    num_layers: int = 1
+    direction: Literal["forward", "reverse", "concat", "sum"] = "forward"
+    bias: Literal["both", "input", "recurrent", "none"] = "both"
+    input_mode: Literal["linear", "skip"] = "linear"
+    dropout: float = 0.0
+    batch_first: bool = False
+    dtype: torch.dtype | None = None
+    leaky_relu_slope: float = 0.01
+    hard_sigmoid_slope: float = 0.2
+
+    _GATES: ClassVar[int]
+    _ACTIVATIONS: ClassVar[tuple[str, ...]]  # The fields that name one.
+
+    def __post_init__(self) -> None:
+        for name in ("input_size", "hidden_size", "num_layers"):
+            require_count(name, getattr(self, name))
+        require_choice("direction", self.direction, ("forward", "reverse", "concat", "sum"))
+        require_choice("bias", self.bias, ("both", "input", "recurrent", "none"))
+        require_choice("input_mode", self.input_mode, ("linear", "skip"))
+        require_choice("batch_first", self.batch_first, (True, False))
+        require_choice("dtype", self.dtype, _DTYPES)
+        require_number("dropout", self.dropout, 0, 1)
+        require_number("leaky_relu_slope", self.leaky_relu_slope)
+        require_number("hard_sigmoid_slope", self.hard_sigmoid_slope, above=True)
+        for name in self._ACTIVATIONS:
+            require_choice(name, getattr(self, name), NAMES)
+        if self.input_mode == "skip" and self.input_size != self.hidden_size:
+            raise ValueError(
+                f"input_mode='skip' adds the input to each gate, so input_size ({self.input_size}) "
+                f"must equal hidden_size ({self.hidden_size})"
+            )
+
+    def training_bytes(self, length: int, batch: int) -> int:
+        """Return an upper estimate of the bytes that a forward pass keeps for its backward pass.
+
+        It counts the input, states, gates and dropout masks, but not the weights.
+        """
+        require_count("length", length)
+        require_count("batch", batch)
+        values = 0
+        for layer in range(self.num_layers):
+            kept = (self._kept_per_unit() + 1) * self.hidden_size  # One more for K-FAC's copy of h.
+            masks = 2 if layer and self.dropout else 1
+            values += masks * self._input_width(layer) + len(self._directions(layer)) * kept
+        states = self.num_layers * len(self._directions(0)) * self.hidden_size
+        itemsize = (self.dtype or torch.get_default_dtype()).itemsize
+        return (length * values + states) * batch * itemsize
+
+    def _kept_per_unit(self) -> int:
+        raise NotImplementedError
+
+    def _is_stock(self) -> bool:
+        """Tell whether torch's own layer, and so cuDNN, computes this one."""
+        return (
+            self.direction in ("forward", "concat")
+            and self.bias in ("both", "none")
+            and self.input_mode == "linear"
+        )
+
+    def _activations(self) -> list[Activation]:
+        slopes = {"leaky_relu": self.leaky_relu_slope, "hard_sigmoid": self.hard_sigmoid_slope}
+        names = [getattr(self, field) for field in self._ACTIVATIONS]
+        return [Activation(name, slopes.get(name, 0.0)) for name in names]
+
+    def _directions(self, layer: int) -> list[tuple[bool, str]]:
+        """Return for each direction whether it runs in reverse, and its parameters' suffix."""
+        reverse = {"forward": [False], "reverse": [True]}.get(self.direction, [False, True])
+        return [(flag, f"_l{layer}" + "_reverse" * flag) for flag in reverse]
+
+    def _input_width(self, layer: int) -> int:
+        return self.hidden_size * (1 + (self.direction == "concat")) if layer else self.input_size
+
+    def _shapes(self, layer: int) -> dict[str, tuple[int, ...] | None]:
+        """Return the shapes of one direction's parameters; ``None`` for those it lacks."""
+        rows = self._GATES * self.hidden_size
+        skipped = layer == 0 and self.input_mode == "skip"
+        return {
+            "weight_ih": None if skipped else (rows, self._input_width(layer)),
+            "weight_hh": (rows, self.hidden_size),
+            "bias_ih": (rows,) if self.bias in ("both", "input") else None,
+            "bias_hh": (rows,) if self.bias in ("both", "recurrent") else None,
+        }
+
+
+@dataclass(frozen=True, kw_only=True)
+class RNNConfig(_Config):
+    """A plain RNN. The defaults describe ``torch.nn.RNN``; ``docs/layers.md`` has the fields."""
+
+    activation: str = "tanh"
+
+    _GATES = 1
+    _ACTIVATIONS = ("activation",)
+
+    def _kept_per_unit(self) -> int:
+        return 3
+
+    def _is_stock(self) -> bool:
+        return super()._is_stock() and self.activation in ("tanh", "relu")
+
+
+@dataclass(frozen=True, kw_only=True)
+class GRUConfig(_Config):
+    """A GRU. The defaults describe ``torch.nn.GRU``; ``docs/layers.md`` has the fields."""
+
+    reset_after: bool = True
+    gate_order: Literal["reset_first", "update_first"] = "reset_first"
+    flip_z: bool = False
+    reset_activation: str = "sigmoid"
+    update_activation: str = "sigmoid"
+    new_activation: str = "tanh"
+
+    _GATES = 3
+    _ACTIVATIONS = ("reset_activation", "update_activation", "new_activation")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require_choice("reset_after", self.reset_after, (True, False))
+        require_choice("gate_order", self.gate_order, ("reset_first", "update_first"))
+        require_choice("flip_z", self.flip_z, (True, False))
+
+    def _kept_per_unit(self) -> int:
+        # A hard sigmoid or a leaky ReLU keeps its input, besides the output that the cell keeps.
+        return 9 + sum(a.name in ("hard_sigmoid", "leaky_relu") for a in self._activations())
+
+    def _is_stock(self) -> bool:
+        names = [activation.name for activation in self._activations()]
+        gates = (self.reset_after, self.gate_order, self.flip_z, *names)
+        stock = (True, "reset_first", False, "sigmoid", "sigmoid", "tanh")
+        return super()._is_stock() and gates == stock
+
+    def _gate_places(self) -> tuple[int, int]:
+        """Return the row blocks of the reset and the update gate."""
+        return (0, 1) if self.gate_order == "reset_first" else (1, 0)
