@@ -1,0 +1,129 @@
+import csv
+import json
+import math
+import sys
+from dataclasses import replace
+
+import pytest
+
+from kfac_gru import KFAC, Recipe
+from kfac_gru.compare import Comparison, _runner, compare
+from kfac_gru.compare._optimizers import NAMES
+from kfac_gru.compare._outcomes import Outcome, Trial
+from kfac_gru.compare._search import Hit
+from kfac_gru.compare._train import Curve, train
+
+from .toy import regression, sgd
+
+
+@pytest.fixture
+def runs(monkeypatch):
+    """The curves of the runs that are made rather than read from a journal."""
+    made = []
+
+    def counted(*args, **kwargs):
+        made.append(train(*args, **kwargs))
+        return made[-1]
+
+    monkeypatch.setattr(_runner, "train", counted)
+    return made
+
+
+def test_every_optimizer_learns():
+    task = regression(steps=20)
+    start = train(task, sgd(0.0)).best
+    rows = {row["optimizer"]: row for row in compare(task, NAMES, seeds=1, device="cpu").rows}
+    assert set(rows) == set(NAMES)
+    assert all(row["loss"] < start for row in rows.values())
+    assert rows["kfac"]["rate"] is None
+    assert rows["adamw"]["steps_ratio"] == rows["adamw"]["seconds_ratio"] == 1
+
+
+def test_seeds_are_paired_and_divergence_is_a_row(tmp_path):
+    fixed = {"one": sgd(0.1), "same": sgd(0.1), "wild": sgd(1e38)}
+    result = compare(regression(), [], fixed=fixed, seeds=2, device="cpu")
+    adamw, one, same, wild = json.loads(result.to_json())["rows"]
+    losses = [[trial["curve"]["losses"] for trial in row["trials"]] for row in (one, same)]
+    assert losses[0] == losses[1]
+    assert losses[0][0] != losses[0][1]
+    targets = [min(trial["curve"]["losses"]) for trial in adamw["trials"]]
+    assert [trial["target"] for trial in one["trials"]] == targets
+    assert (wild["diverged"], wild["reached"], wild["loss"]) == (2, 0, None)
+    assert "diverged 2/2" in str(result)
+    assert [path.read_bytes()[1:4] for path in result.plot(tmp_path)] == [b"PNG"]
+
+
+def test_resume_repeats_only_the_run_that_was_cut(tmp_path, runs):
+    first = compare(regression(), [], seeds=1, out=tmp_path)
+    runs.clear()
+    assert compare(regression(), [], seeds=1, out=tmp_path).to_json() == first.to_json()
+    assert runs == []
+    journal = tmp_path / "journal.jsonl"
+    journal.write_bytes(journal.read_bytes()[:-20])
+    for _ in range(2):
+        compare(regression(), [], seeds=1, out=tmp_path)
+        assert len(runs) == 1
+
+
+def test_tuning_runs_are_reused_but_supply_no_times(tmp_path, runs):
+    tuned = compare(regression(), [], schedule="constant", tune_only=True, out=tmp_path)
+    assert "best loss by rate" in str(tuned)
+    runs.clear()
+    (row,) = compare(regression(), [], schedule="constant", seeds=1, out=tmp_path).rows
+    (measured,) = runs
+    assert row["rate"] == tuned.rows[0]["rate"]
+    assert row["seconds"] == measured.reach(measured.best)[1]
+
+
+def test_changed_task_or_recipe_is_run_again(tmp_path, runs):
+    def made(task, recipe):
+        runs.clear()
+        fixed = {"mine": lambda model: KFAC(model, 0.01, recipe=recipe)}
+        compare(task, [], fixed=fixed, seeds=1, schedule="constant", out=tmp_path)
+        return len(runs)
+
+    task = regression(steps=3)
+    everything = made(task, "default")
+    assert made(task, Recipe.preset("default")) == 0
+    assert made(task, "natural") == 1
+    assert made(replace(task, version="2"), "default") == everything
+
+
+def outcome(task, optimizer, hits):
+    full = Curve([100], [2.0], [1.0])
+    trials = [Trial(i, 1.0, full, n and Hit(n, n / 10, 100, full)) for i, n in enumerate(hits)]
+    return Outcome(task, optimizer, None, {}, trials)
+
+
+def test_medians_ranges_and_geometric_means():
+    outcomes = [
+        outcome("a", "adamw", [100, 80, 50]),
+        outcome("a", "mine", [20, 40, None]),
+        outcome("b", "adamw", [100]),
+        outcome("b", "mine", [20]),
+    ]
+    result = Comparison({}, outcomes)
+    row = list(csv.DictReader(result.to_csv().splitlines()))[1]
+    assert [row[f"steps_ratio{end}"] for end in ("_min", "", "_max")] == ["0.2", "0.5", ""]
+    assert (row["steps"], row["reached"], row["step_ms"]) == ("40", "2", "20.0")
+    mean = json.loads(result.to_json())["geometric_means"][1]
+    assert mean["seconds_ratio"] == pytest.approx(math.sqrt(0.5 * 0.2))
+    assert "0.50 (0.20-none)" in str(result)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"optimizers": ["adam"]}, "unknown optimizer 'adam'"),
+        ({"optimizers": ["soap"]}, r'pip install "\.\[compare\]"'),
+        ({"fixed": {"kfac": sgd(1)}}, "different names"),
+        ({"schedule": "cosine"}, "unknown schedule"),
+        ({"seeds": 0}, "seeds must be"),
+        ({"device": "abacus"}, "cannot use device 'abacus'"),
+    ],
+)
+def test_bad_settings_are_refused_before_training(options, message, runs, monkeypatch):
+    monkeypatch.setitem(sys.modules, "pytorch_optimizer", None)
+    with pytest.raises(ValueError, match=message):
+        compare(regression(), **options)
+    assert runs == []

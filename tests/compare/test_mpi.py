@@ -1,0 +1,46 @@
+import json
+import os
+import shlex
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from kfac_gru.__main__ import main
+
+SEARCH_PATH = os.pathsep.join([str(Path(sys.executable).parent), os.environ.get("PATH", "")])
+MPIEXEC = shutil.which("mpiexec", path=SEARCH_PATH)
+ENVIRONMENT = {
+    "OMPI_ALLOW_RUN_AS_ROOT": "1",
+    "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1",
+    "OMPI_MCA_rmaps_base_oversubscribe": "1",
+}
+
+
+@pytest.mark.mpi
+@pytest.mark.skipif(MPIEXEC is None, reason="needs mpiexec")
+def test_two_ranks_train_as_one_process_does(text_file, tmp_path, capsys):
+    options = shlex.split(
+        "--optimizers kfac --seeds 1 --steps 3 --hidden 4 --threads 1 --device cpu"
+    )
+    command = ["compare", "--text", str(text_file), "--format", "json", *options, "--out"]
+    launched = subprocess.run(
+        [MPIEXEC, "-n", "2", sys.executable, "-m", "kfac_gru", *command, str(tmp_path / "two")],
+        env=os.environ | ENVIRONMENT,
+        capture_output=True,
+        text=True,
+        timeout=120,
+    )
+    assert launched.returncode == 0, launched.stderr
+    assert main([*command, str(tmp_path / "one")]) == 0
+    one, two = json.loads(capsys.readouterr().out), json.loads(launched.stdout)
+    assert (one["settings"]["ranks"], two["settings"]["ranks"]) == (1, 2)
+    assert two["rows"][0]["rate"] == one["rows"][0]["rate"]
+    assert two["rows"][0]["loss"] == pytest.approx(one["rows"][0]["loss"], rel=1e-3)
+    # K-FAC samples rows on each rank, so its factors agree only in expectation.
+    assert two["rows"][1]["loss"] == pytest.approx(one["rows"][1]["loss"], rel=0.05)
+
+    lines = (tmp_path / "two" / "journal.jsonl").read_text().splitlines()
+    assert len(lines) == len(set(lines))
