@@ -23,6 +23,18 @@ def stream(task: Task, seed: int) -> Iterator[Any]:
             raise SetupError(f"task {task.name}: batches() must give new batches on every call")
 
 
+def epoch(count: int, batch: int, generator: torch.Generator) -> Tensor:
+    """Shuffled indices below `count`, one full batch a row."""
+    batch = min(batch, count)
+    return torch.randperm(count, generator=generator)[: count - count % batch].view(-1, batch)
+
+
+def spread(rows: Tensor, most: int) -> Tensor:
+    """At most `most` of `rows`, evenly spaced."""
+    count = min(most, len(rows))
+    return rows[torch.arange(count) * len(rows) // count]
+
+
 def place(batch: Any, device: torch.device, rank: int = 0, ranks: int = 1) -> Any:
     """Every `ranks`-th example of `batch`, from number `rank` on, on `device`."""
     if isinstance(batch, PackedSequence):

@@ -60,7 +60,7 @@ def is_kfac(optimizer: Optimizer) -> bool:
 
 def describe(optimizer: Optimizer) -> str:
     """The settings of an optimizer, in the same words in every process."""
-    plain = int | float | str | tuple
+    plain = (int, float, str, tuple)
     settings = {k: v for k, v in sorted(optimizer.defaults.items()) if isinstance(v, plain)}
     return f"{type(optimizer).__name__} {settings} {getattr(optimizer, 'recipe', '')}".strip()
 

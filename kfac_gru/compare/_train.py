@@ -22,6 +22,7 @@ EVALUATIONS = 25
 _RISE, _DECAY = 0.03, 0.7
 _WARM_UP_STEPS = 20
 _PREFETCH = 32  # Batches held on the device at once.
+_NUMERICAL_ERRORS = (torch.linalg.LinAlgError, FloatingPointError)  # type: ignore[attr-defined]
 
 
 @dataclass
@@ -101,7 +102,7 @@ def train(
             start = time.perf_counter()
             try:
                 losses = [update(batch) for batch in chunk]
-            except (torch.linalg.LinAlgError, FloatingPointError):
+            except _NUMERICAL_ERRORS:
                 # Raised from averaged quantities, so on every rank at the same step.
                 losses = [torch.tensor(math.nan)]
             ranks.synchronize()
