@@ -58,8 +58,8 @@ class Recipe:
     precondition_bias: bool = True
 
     factor_decay: float = 0.9
-    factor_interval: Schedule = Ramp(1, 10, 100)  # noqa: RUF009 (a Ramp is immutable)
-    inverse_interval: Schedule = Ramp(1, 20, 100)  # noqa: RUF009
+    factor_interval: Schedule = Ramp(1, 10, 100)
+    inverse_interval: Schedule = Ramp(1, 20, 100)
     sample_rows: int | None = 512
     centering: float = 0.9
     through_time: bool = True

@@ -46,7 +46,8 @@ def _close(module: nn.Module | None) -> bool:
 @torch.compiler.disable
 def _open_eagerly(module: nn.Module, capture: Capture) -> None:
     transformed = torch.jit.is_tracing() or torch._C._are_functorch_transforms_active()
-    if torch.is_grad_enabled() and not transformed:
+    left_open = getattr(_get_current_function_mode(), "_capture", None) is capture
+    if torch.is_grad_enabled() and not transformed and not left_open:
         _Interceptor(module, capture).__enter__()
 
 

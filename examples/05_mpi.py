@@ -1,0 +1,14 @@
+"""mpirun -n 2 python examples/05_mpi.py"""
+
+import sharded
+import torch
+from characters import CharacterModel
+from mpi4py import MPI
+
+from kfac_gru import KFAC
+from kfac_gru.distributed import local_device
+
+args, comm = sharded.parse(), MPI.COMM_WORLD
+torch.manual_seed(comm.rank)  # The optimizer gives all ranks the weights of rank 0.
+model = CharacterModel(args.hidden, args.layers).to(local_device(comm))
+sharded.train(args, model, KFAC(model, comm=comm), comm.rank, comm.size)

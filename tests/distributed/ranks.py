@@ -1,0 +1,284 @@
+"""Checks that run on every rank: python -m tests.distributed.ranks mpi|ddp DEVICE FOLDER CHECK..."""
+
+import copy
+import itertools
+import sys
+import warnings
+from contextlib import nullcontext
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+from torch import nn
+
+from kfac_gru import KFAC, fisher
+from kfac_gru.distributed import _mpi, local_device
+
+from .. import loops
+from ..kinds import LAYERS, builder
+from ..loops import Model, assert_identical, assert_same, loss_of
+
+BACKEND, DEVICE, FOLDER, *CHECKS = sys.argv[1:]
+STEPS = range(12)
+if BACKEND == "mpi":
+    from mpi4py import MPI
+
+    COMM = MPI.COMM_WORLD
+    RANK, SIZE = COMM.Get_rank(), COMM.Get_size()
+    assert local_device(COMM).type == ("cuda" if torch.cuda.is_available() else "cpu")
+else:
+    dist.init_process_group("gloo")  # NCCL does not let two ranks share a GPU.
+    RANK, SIZE = dist.get_rank(), dist.get_world_size()
+
+
+def build(kind=Model, unused=False, **settings):
+    """Each rank starts from weights of its own."""
+    model = loops.new_model(kind, seed=RANK).to(DEVICE)
+    if BACKEND == "mpi":
+        return model, KFAC(model, comm=COMM, **settings)
+    model = nn.parallel.DistributedDataParallel(model, find_unused_parameters=unused)
+    return model, KFAC(model, **settings)
+
+
+def alone(backward=loops.backward, kind=Model, steps=STEPS, **settings):
+    model = loops.new_model(kind).to(DEVICE)
+    return loops.run(model, KFAC(model, **settings), steps, backward)
+
+
+def shard(model, words):
+    loops.backward(model, words.chunk(SIZE)[RANK])
+
+
+def assert_replicas_identical(tensors):
+    tensors, gathered = [tensor.detach().cpu() for tensor in tensors], [None] * SIZE
+    if BACKEND == "mpi":
+        gathered = COMM.allgather(tensors)
+    else:
+        dist.all_gather_object(gathered, tensors)
+    assert_identical(tensors, gathered[0])
+
+
+def assert_matches(model, expected):
+    assert_replicas_identical(model.parameters())
+    assert_same(model, expected)
+
+
+def every_recipe_and_placement():
+    for recipe in loops.RECIPES:
+        expected = alone(recipe=recipe)
+        for placement, share in itertools.product(["all", "layer", "root"], [False, True]):
+            model, optimizer = build(
+                recipe=recipe, placement=placement, share_preconditioning=share
+            )
+            assert_matches(loops.run(model, optimizer, STEPS, shard), expected)
+
+
+def sampled_float32():
+    model, optimizer = build(sample_rows=4)
+    if BACKEND == "mpi":
+        model.float()
+    loops.run(model, optimizer, range(30), shard)
+    optimizer.flush()
+    assert_replicas_identical(loops.snapshot(model, optimizer))
+
+
+def every_layer_kind():
+    for kind in map(builder, LAYERS):
+        model, optimizer = build(kind, recipe="natural")
+        expected = alone(kind=kind, steps=range(4), recipe="natural")
+        assert_matches(loops.run(model, optimizer, range(4), shard), expected)
+
+
+def uneven_and_empty_shards():
+    def uneven(model, words):
+        sizes = [*range(1, SIZE), 12 - sum(range(SIZE))]
+        if words[0, 0] % 2:
+            sizes = [0, sizes[0] + sizes[1], *sizes[2:]]
+        own = words.split(sizes)[RANK]
+        if len(own) or words[0, 1] % 2:
+            loops.backward(model, own)
+        optimizer.average_gradients(weight=len(own))
+
+    for recipe in ("default", "natural"):
+        model, optimizer = build(recipe=recipe)
+        assert_matches(loops.run(model, optimizer, STEPS, uneven), alone(recipe=recipe))
+
+
+class Branched(Model):
+    def __init__(self):
+        super().__init__()
+        self.branch, self.spare = nn.Linear(loops.WORDS, loops.WORDS), nn.Linear(2, 2)
+
+    def forward(self, words, branch):
+        return self.branch(super().forward(words)) if branch else super().forward(words)
+
+
+def a_layer_that_one_rank_uses():
+    def part(model, words, rank):
+        own = words.chunk(SIZE)[rank][:, : 5 - rank]  # The lengths differ as well.
+        return loss_of(model(own, rank == 1), own)
+
+    def whole(model, words):
+        (sum(part(model, words, rank) for rank in range(SIZE)) / SIZE).backward()
+
+    model, optimizer = build(Branched, unused=True, recipe="natural", weight_decay=0.1)
+    loops.run(model, optimizer, STEPS, lambda m, words: part(m, words, RANK).backward())
+    assert_matches(model, alone(whole, Branched, recipe="natural", weight_decay=0.1))
+
+
+def nan_on_one_rank():
+    def poisoned(model, words):
+        (loss_of(model(words), words) * (torch.nan if RANK == 1 else 1)).backward()
+
+    model, optimizer = build()
+    with warnings.catch_warnings(action="ignore"):
+        for step in STEPS:
+            loops.run(model, optimizer, [step] * (step in (0, 7)), poisoned)
+            loops.run(model, optimizer, [step], shard)
+    assert "skipped: 2" in optimizer.summary()
+    assert_matches(model, alone())
+
+
+def overflow_on_one_rank():
+    def clipped(model, words):
+        loops.backward(model, words)
+        nn.utils.clip_grad_norm_(model.parameters(), 0.3)
+
+    for clip in (False, True):
+        scaler = torch.amp.GradScaler(DEVICE, growth_interval=3)
+        model, optimizer = build(recipe="natural", scaler=scaler)
+        for step, factor in [
+            (0, 1),
+            (1, torch.inf if RANK == 1 else 1),
+            *((s, 1) for s in STEPS[1:]),
+        ]:
+            words = loops.batch(step).chunk(SIZE)[RANK].to(DEVICE)
+            scaler.scale(loss_of(model(words), words) * factor).backward()
+            if clip:
+                optimizer.average_gradients()
+                scaler.unscale_(optimizer)
+                nn.utils.clip_grad_norm_(model.parameters(), 0.3)
+            with warnings.catch_warnings(action="ignore"):
+                scaler.step(optimizer)
+            scaler.update()
+            optimizer.zero_grad()
+        assert_matches(model, alone(clipped if clip else loops.backward, recipe="natural"))
+
+
+def accumulation():
+    def accumulate(model, words):
+        own = words.chunk(SIZE)[RANK]
+        for part, last in ((own[:1], False), (own[1:], True)):
+            with nullcontext() if last or BACKEND == "mpi" else model.no_sync():
+                (loss_of(model(part), part) * len(part) / len(own)).backward()
+
+    model, optimizer = build(recipe="natural")
+    assert_matches(loops.run(model, optimizer, STEPS, accumulate), alone(recipe="natural"))
+
+
+def curvature_from_sampled_labels():
+    def backward(model, words):
+        with optimizer.curvature():
+            fisher.cross_entropy(model(words)).backward()
+        shard(model, words)
+
+    model, optimizer = build()
+    assert_replicas_identical(loops.run(model, optimizer, STEPS, backward).parameters())
+    if BACKEND == "ddp":
+        model, optimizer = build()
+        logits = model(loops.batch(0).to(DEVICE))
+        with optimizer.curvature():
+            assert "forward pass of its own" in failure(logits.sum().backward)
+
+
+def failure(action):
+    try:
+        action()
+    except (ValueError, RuntimeError) as error:
+        return str(error)
+    return "no error"
+
+
+def different_models():
+    message = failure(lambda: build(lambda: Model(width=8 + (RANK == 1))))
+    assert "rank 0 has gru.weight_ih_l0 (24, 4)" in message, message
+    assert "rank 1 has gru.weight_ih_l0 (27, 4)" in message, message
+
+
+def different_settings():
+    assert "rank 1 has inverse_interval=2" in failure(lambda: build(inverse_interval=1 + RANK))
+
+
+def buffers_are_broadcast():
+    model = nn.BatchNorm1d(3).to(DEVICE, torch.bfloat16)
+    model.running_mean += RANK + 1
+    model.num_batches_tracked += 2**40 + 1 + RANK
+    KFAC(model, comm=COMM)
+    assert model.running_mean.tolist() == [1, 1, 1]
+    assert model.num_batches_tracked == 2**40 + 1
+
+
+def mirrors_and_chunks():
+    """Take the path of an MPI that cannot reach the buffers, with a tiny limit on counts."""
+    original = _mpi.MPICommunicator._needs_mirror, _mpi._MAX_COUNT
+    _mpi.MPICommunicator._needs_mirror, _mpi._MAX_COUNT = lambda self, flat: True, 100
+    model, optimizer = build(recipe="natural", inverse_interval=3)
+    group = optimizer._engine.group
+
+    def addresses():
+        buffers = [*group._mirrors.values(), *(b._flat for b in group._buffers.values())]
+        return [buffer.data_ptr() for buffer in buffers]
+
+    loops.run(model, optimizer, STEPS[:1], shard)
+    first = addresses()
+    loops.run(model, optimizer, STEPS[1:], shard)
+    assert addresses() == first
+    _mpi.MPICommunicator._needs_mirror, _mpi._MAX_COUNT = original
+    assert_matches(model, alone(recipe="natural", inverse_interval=3))
+
+
+def factors_travel_only_for_roots():
+    model, optimizer = build(recipe="natural", inverse_interval=10)
+    loops.run(model, optimizer, STEPS, shard)
+    sides = [5, 9, 8, 8, 8, 8, 9, 7, 4]  # The GRU's two A and four G, the head's, the table's G.
+    packed = 8 * (sum(n * (n + 1) // 2 for n in sides) + loops.WORDS)
+    assert optimizer._engine.group.traffic["factors"].bytes == 2 * packed
+
+
+def save_a_checkpoint():
+    # Without find_unused_parameters, DDP sums in another order on its first step.
+    model, optimizer = build(unused=True, recipe="natural")
+    loops.run(model, optimizer, STEPS[:7], shard)
+    optimizer.flush()
+    weights = getattr(model, "module", model).state_dict()
+    state = copy.deepcopy((weights, optimizer.state_dict()))
+    if RANK == 0:
+        torch.save(state, Path(FOLDER) / "checkpoint.pt")
+    assert_same(resumed(state), loops.run(model, optimizer, STEPS[7:], shard), tolerance=0)
+
+
+def resumed(state):
+    model, optimizer = build(unused=True)
+    getattr(model, "module", model).load_state_dict(state[0])
+    optimizer.load_state_dict(state[1])
+    return loops.run(model, optimizer, STEPS[7:], shard)
+
+
+def resume_another_worlds_checkpoint():
+    state = torch.load(Path(FOLDER).parent / "checkpoint.pt", weights_only=True)
+    assert_matches(resumed(state), alone(recipe="natural"))
+
+
+def crash():
+    model, optimizer = build()
+    if RANK == 1:
+        raise KeyError("the cause")
+    loops.run(model, optimizer, STEPS, shard)
+
+
+for check in CHECKS:
+    globals()[check]()
+    (Path(FOLDER) / f"{check}.{RANK}").touch()
+if BACKEND == "ddp":
+    dist.barrier()
+    dist.destroy_process_group()

@@ -1,0 +1,61 @@
+"""Real processes under mpiexec and torchrun. One launch runs all of a world's checks."""
+
+import shutil
+
+import pytest
+
+from .launch import launch, mpiexec, torchrun
+
+LAUNCHERS = {"mpi": mpiexec, "ddp": torchrun}
+SHARED = [
+    "every_recipe_and_placement",
+    "sampled_float32",
+    "a_layer_that_one_rank_uses",
+    "nan_on_one_rank",
+    "overflow_on_one_rank",
+    "accumulation",
+    "curvature_from_sampled_labels",
+    "different_settings",
+    "factors_travel_only_for_roots",
+    "save_a_checkpoint",
+]
+MPI_ONLY = [
+    "uneven_and_empty_shards",
+    "different_models",
+    "buffers_are_broadcast",
+    "mirrors_and_chunks",
+]
+
+
+def run_checks(backend, size, device, folder, checks):
+    folder.mkdir()
+    arguments = ["-m", "tests.distributed.ranks", backend, device, folder, *checks]
+    status, output = launch(LAUNCHERS[backend](size), *arguments)
+    done = {file.name for file in folder.iterdir()}
+    missing = [check for check in checks for rank in range(size) if f"{check}.{rank}" not in done]
+    return status, missing, output
+
+
+@pytest.mark.parametrize(
+    ("backend", "sizes", "device"),
+    [
+        pytest.param("mpi", (3, 2, 4), "cpu", marks=pytest.mark.mpi, id="mpi"),
+        pytest.param("ddp", (3, 2), "cpu", id="ddp"),
+        pytest.param("mpi", (2,), "cuda", marks=[pytest.mark.mpi, pytest.mark.gpu], id="mpi-gpu"),
+        pytest.param("ddp", (2,), "cuda", marks=pytest.mark.gpu, id="ddp-gpu"),
+    ],
+)
+def test_worlds_in_turn_each_resuming_the_last(backend, sizes, device, tmp_path):
+    for size in sizes:
+        checks = SHARED + MPI_ONLY * (backend == "mpi") + ["every_layer_kind"] * (size == 2)
+        checks += ["resume_another_worlds_checkpoint"] * (size != sizes[0])
+        status, missing, output = run_checks(backend, size, device, tmp_path / str(size), checks)
+        assert (status, missing) == (0, []), output
+        shutil.copy(tmp_path / str(size) / "checkpoint.pt", tmp_path)
+
+
+@pytest.mark.parametrize("backend", [pytest.param("mpi", marks=pytest.mark.mpi), "ddp"])
+def test_an_uncaught_exception_ends_the_job(backend, tmp_path):
+    status, _, output = run_checks(backend, 2, "cpu", tmp_path / "run", ["crash"])
+    assert status != 0
+    assert "KeyError: 'the cause'" in output

@@ -1,0 +1,51 @@
+"""Build the .cu sources with the host's C++ compiler, and launch them the way CuPy does."""
+
+import ctypes
+import subprocess
+import sys
+from contextlib import nullcontext
+from functools import cache
+from types import SimpleNamespace
+
+from kfac_gru.kernels import _launch
+
+PRELUDE = """
+#define __device__
+#define __global__
+struct { unsigned int x; } blockIdx, blockDim, threadIdx, gridDim;
+extern "C" void place(unsigned block, unsigned blocks, unsigned thread, unsigned threads) {
+  blockIdx.x = block; gridDim.x = blocks; threadIdx.x = thread; blockDim.x = threads;
+}
+"""
+
+
+@cache
+def build(source, folder):
+    library = folder / f"{abs(hash(source))}.so"
+    command = ["c++", "-O1", "-Wall", "-Werror", "-shared", "-fPIC", "-xc++", "-", "-o", library]
+    subprocess.run(command, input=PRELUDE + source, text=True, check=True)
+    return ctypes.CDLL(str(library))
+
+
+def install(monkeypatch, folder):
+    """Route CPU tensors through the launcher, with a CuPy whose threads run one after another."""
+
+    def raw_kernel(source, name):
+        library = build(source, folder)
+
+        def run(grid, block, arguments):
+            assert all(argument.nbytes == 8 for argument in arguments)
+            values = [ctypes.c_int64(int(argument)) for argument in arguments]
+            for index in range(grid[0] * block[0]):
+                library.place(index // block[0], grid[0], index % block[0], block[0])
+                getattr(library, name)(*values)
+
+        return run
+
+    monkeypatch.setitem(sys.modules, "cupy", SimpleNamespace(RawKernel=raw_kernel))
+    monkeypatch.setattr(_launch, "_compile", _launch._compile.__wrapped__)
+    monkeypatch.setattr(_launch, "serves", lambda tensor: True)
+    monkeypatch.setattr(_launch, "_on_torch_stream", lambda device: nullcontext())
+    # So few threads that each must stride over several elements.
+    monkeypatch.setattr(_launch, "_THREADS", 4)
+    monkeypatch.setattr(_launch, "_MAX_BLOCKS", 3)

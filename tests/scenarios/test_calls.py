@@ -1,0 +1,224 @@
+"""However a loop calls the model, each row counts once."""
+
+import gc
+import weakref
+
+import pytest
+import torch
+from torch import nn
+from torch.overrides import _get_current_function_mode
+from torch.utils.checkpoint import checkpoint
+
+from kfac_gru import KFAC
+
+from .. import loops
+from ..loops import RECIPES, Model, assert_same, loss_of, trained
+
+each_recipe = pytest.mark.parametrize("recipe", RECIPES)
+
+
+@pytest.mark.parametrize("recipe", ["default", "natural"])
+def test_a_step_by_step_decoder_equals_one_call(recipe):
+    def stepwise(model, words):
+        state, logits = None, []
+        for word in words.split(1, 1):
+            y, state = model.gru(model.embed(word), state)
+            logits.append(model.head(model.norm(y)))
+        loss_of(torch.cat(logits, 1), words).backward()
+
+    assert_same(trained(stepwise, recipe=recipe), trained(recipe=recipe))
+
+
+@each_recipe
+def test_a_shared_encoder_equals_one_call(recipe):
+    def twice(model, words):
+        loss_of(torch.cat([model(words[:5]), model(words[5:])]), words).backward()
+
+    assert_same(trained(twice, recipe=recipe), trained(recipe=recipe))
+
+
+def test_state_carried_between_batches():
+    state = [None]
+
+    def carry(model, words):
+        y, state[0] = model.gru(model.embed(words), state[0])
+        loss_of(model.head(model.norm(y)), words).backward()
+        state[0].detach_()
+
+    loops.assert_learns(trained(carry, steps=100))
+
+
+@each_recipe
+def test_accumulation_equals_one_large_batch(recipe):
+    def accumulate(model, words):
+        for part in words.split([2, 3, 7]):
+            (loss_of(model(part), part) * len(part) / len(words)).backward()
+
+    assert_same(trained(accumulate, recipe=recipe), trained(recipe=recipe))
+
+
+def test_other_forward_passes_leave_no_trace():
+    def distracted(model, words):
+        other = loops.batch(99)
+        model(other)
+        with torch.no_grad():
+            model(other)
+        loops.backward(model, words)
+        with torch.inference_mode():
+            model.eval()(other)
+        model.train()
+
+    assert_same(trained(distracted, sample_rows=16), trained(sample_rows=16), tolerance=0)
+
+
+@pytest.mark.parametrize("with_backward", [False, True])
+def test_no_activations_are_kept(with_backward):
+    model = loops.new_model()
+    optimizer = KFAC(model)
+    gc.disable()
+    try:
+        x = torch.randn(3, 5, 4).double()
+        storage = weakref.ref(x.untyped_storage())
+        loss = model.gru(x)[0].sum()
+        if with_backward:
+            loss.backward()
+        else:
+            del loss
+        del x
+        assert storage() is None
+    finally:
+        gc.enable()
+    assert optimizer.factors() == {}
+
+
+def test_two_backwards_with_a_retained_graph():
+    def twice(model, words):
+        loss = loss_of(model(words), words) / 2
+        loss.backward(retain_graph=True)
+        loss.backward()
+
+    assert_same(trained(twice), trained())
+
+
+def test_a_gradient_with_respect_to_the_input_adds_no_rows():
+    def probe(model, words):
+        x = model.embed(words)
+        logits = model.head(model.norm(model.gru(x)[0]))
+        torch.autograd.grad(logits.square().sum(), x, retain_graph=True)
+        loss_of(logits, words).backward()
+
+    assert_same(trained(probe), trained(), tolerance=0)
+
+
+@pytest.mark.filterwarnings("ignore:Using backward")
+@pytest.mark.parametrize("create_graph", [False, True])
+def test_a_gradient_penalty_trains_and_leaks_nothing(create_graph):
+    inputs = []
+
+    def penalized(model, words):
+        x = model.embed(words)
+        inputs.append(weakref.ref(x.untyped_storage()))
+        loss = loss_of(model.head(model.norm(model.gru(x)[0])), words)
+        grads = torch.autograd.grad(loss, [x, *model.gru.parameters()], create_graph=True)
+        (loss + 0.01 * sum(g.square().sum() for g in grads)).backward(create_graph=create_graph)
+
+    model = loops.new_model()
+    optimizer = KFAC(model)
+    loops.assert_learns(loops.run(model, optimizer, range(60), penalized))
+    assert all(reference() is None for reference in inputs)
+
+
+def test_gradients_assigned_from_autograd_grad():
+    def by_hand(model, words):
+        grads = torch.autograd.grad(loss_of(model(words), words), list(model.parameters()))
+        for parameter, grad in zip(model.parameters(), grads, strict=True):
+            parameter.grad = grad
+
+    assert_same(trained(by_hand), trained())
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+@pytest.mark.parametrize("gru_ends_segment", [False, True])
+def test_activation_checkpointing(reentrant, gru_ends_segment):
+    def checkpointed(model, words):
+        def head(y):
+            return model.head(model.norm(y))
+
+        def segment(x):
+            y = model.gru(x)[0]
+            return y if gru_ends_segment else head(y)
+
+        out = checkpoint(segment, model.embed(words), use_reentrant=reentrant)
+        loss_of(head(out) if gru_ends_segment else out, words).backward()
+
+    assert_same(trained(checkpointed, sample_rows=16), trained(sample_rows=16))
+
+
+@pytest.mark.parametrize("wrap_first", [False, True])
+def test_torch_compile(wrap_first):
+    torch._dynamo.reset()
+    model = loops.new_model()
+    compiled = torch.compile(model, backend="aot_eager")
+    with torch.no_grad():
+        compiled(loops.batch(0))
+    loops.backward(compiled, loops.batch(0))  # Compiled before any hook exists.
+    model.zero_grad()
+    optimizer = KFAC(compiled if wrap_first else model)
+    assert_same(loops.run(compiled, optimizer), trained())
+    assert "gru.l0.Rh" in optimizer.factors()
+
+
+def test_in_place_activations():
+    class Activated(Model):
+        def __init__(self):
+            super().__init__()
+            self.inner = nn.Linear(4, 4)
+
+    def through(relu):
+        def backward(model, words):
+            y = model.gru(relu(model.inner(relu(model.embed(words)))))[0]
+            loss_of(model.head(model.norm(relu(y))), words).backward()
+
+        return backward
+
+    assert_same(trained(through(torch.relu_), Activated), trained(through(torch.relu), Activated))
+
+
+@pytest.mark.parametrize("error", [RuntimeError, KeyboardInterrupt])
+def test_an_interrupted_forward_pass_does_no_harm(error):
+    def fail(*_):
+        raise error
+
+    def interrupted(model, words):
+        with model.head.register_forward_pre_hook(fail), pytest.raises(error):
+            model(words)
+        loops.backward(model, words)
+
+    assert_same(trained(interrupted), trained(), tolerance=0)
+    assert _get_current_function_mode() is None
+
+
+def test_function_transforms_pass_through():
+    model = loops.new_model()
+    optimizer = KFAC(model)
+    jacobian = torch.func.jacrev(model.head)(torch.randn(8).double())
+    torch.testing.assert_close(jacobian, model.head.weight)
+    assert optimizer.factors() == {}
+
+
+def test_a_step_without_statistics_runs_the_stock_model():
+    model = loops.new_model()
+    optimizer = KFAC(model, factor_interval=5)
+    loops.run(model, optimizer, range(1))
+    assert not nn.modules.module._global_forward_pre_hooks
+    assert not nn.modules.module._global_forward_hooks
+
+
+def test_a_layer_that_is_never_called_says_so():
+    def bypass(model, words):
+        y = model.gru.forward(model.embed(words))[0]
+        loss_of(model.head(model.norm(y)), words).backward()
+
+    with pytest.warns(match="gru.l0 has a gradient, but no call") as caught:
+        loops.assert_learns(trained(bypass, steps=80))
+    assert len(caught) == 1

@@ -1,0 +1,73 @@
+"""A mistake gets an error that says what to write instead."""
+
+import math
+import sys
+
+import pytest
+from torch import nn
+
+from kfac_gru import KFAC, Preconditioner, Ramp, Recipe
+
+from .. import loops
+
+
+@pytest.mark.parametrize("make", [KFAC, Preconditioner])
+def test_parameters_instead_of_the_model(make):
+    with pytest.raises(TypeError, match=rf"write {make.__name__}\(model\), not"):
+        make(loops.Model().parameters())
+
+
+NUMBERS = [
+    *("lr", "momentum", "weight_decay", "loss_terms", "input_damping", "gradient_damping"),
+    *("factor_decay", "factor_interval", "inverse_interval", "sample_rows", "max_dense"),
+    *("input_power", "gradient_power", "recurrent_rate", "centering", "kl_clip"),
+]
+
+
+@pytest.mark.parametrize("name", NUMBERS)
+@pytest.mark.parametrize("value", [-1, math.nan, math.inf, "1"])
+def test_impossible_numbers(name, value):
+    with pytest.raises(ValueError, match=f"{name} must be"):
+        KFAC(loops.Model(), **{name: value})
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"recipe": "fast"}, "one of 'default', 'natural', 'lbann', not 'fast'"),
+        ({"capture": "cudnn"}, "capture must be one of"),
+        ({"placement": "each"}, "placement must be one of"),
+        ({"method": "cholesky"}, "with method='cholesky', input_power must be"),
+        ({"kl_clip": 0.1}, "update must be one of 'natural'"),
+        ({"exclude": ["haed"]}, "exclude has 'haed', but the model's modules are 'embed', 'gru'"),
+        ({"betas": (0.9, 0.99)}, "unknown setting 'betas'; a recipe has lr, momentum"),
+        ({"inverse_interval": Ramp(0.5, 3, 10)}, "inverse_interval must be"),
+    ],
+)
+def test_impossible_settings(settings, message):
+    with pytest.raises((ValueError, TypeError), match=message):
+        KFAC(loops.Model(), **settings)
+
+
+def test_a_bad_group():
+    model = loops.Model()
+    with pytest.raises(ValueError, match="lr must be"):
+        KFAC(model, params=[{"params": model.parameters(), "lr": math.nan}])
+
+
+def test_a_schedule_that_goes_wrong_later():
+    with pytest.raises(ValueError, match="input_damping must be a finite number above 0, not 0"):
+        loops.trained(recipe=Recipe(input_damping=lambda step: 3 - step, inverse_interval=1))
+
+
+def test_models_that_cannot_be_watched():
+    with pytest.raises(ValueError, match="run one forward pass before"):
+        KFAC(nn.LazyLinear(3))
+    with pytest.raises(TypeError, match="use DistributedDataParallel"):
+        KFAC(nn.DataParallel(nn.Linear(2, 2)))
+
+
+def test_a_missing_extra(monkeypatch):
+    monkeypatch.setitem(sys.modules, "mpi4py", None)
+    with pytest.raises(ImportError, match=r'pip install "\.\[mpi\]"'):
+        KFAC(loops.Model(), comm=object())

@@ -1,0 +1,67 @@
+"""The examples run as a user would run them."""
+
+import doctest
+import re
+import runpy
+import sys
+from importlib import import_module
+
+import pytest
+
+from .distributed.launch import ROOT, launch, mpiexec, torchrun
+
+
+@pytest.fixture
+def run(monkeypatch, capsys):
+    def script(path, *arguments):
+        monkeypatch.syspath_prepend((ROOT / path).parent)
+        monkeypatch.setattr(sys, "argv", [path, *map(str, arguments)])
+        runpy.run_path(str(ROOT / path), run_name="__main__")
+        return capsys.readouterr().out
+
+    return script
+
+
+def last_number(output):
+    return float(re.findall(r"\d+\.\d+", output)[-1])
+
+
+@pytest.mark.parametrize("name", ["01_packed_classifier", "02_encoder_decoder"])
+def test_the_synthetic_examples_learn(run, name):
+    assert last_number(run(f"examples/{name}.py", "--steps", 80)) > 0.8
+
+
+def test_truncated_backprop_resumes_exactly(run, tmp_path):
+    def train(steps, file):
+        return run(
+            "examples/03_truncated_backprop.py", "--steps", steps, "--checkpoint", tmp_path / file
+        )
+
+    train(3, "cut.pt")
+    resumed = train(6, "cut.pt")
+    assert "resuming at step 3" in resumed
+    assert last_number(resumed) == last_number(train(6, "whole.pt")) < 5
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_lightning(run):
+    pytest.importorskip("lightning")
+    assert last_number(run("examples/04_lightning.py", "--steps", 15)) < 4
+
+
+@pytest.mark.mpi
+def test_the_mpi_example_and_its_ddp_twin_agree():
+    losses = []
+    for launcher, script in ((mpiexec(2), "05_mpi.py"), (torchrun(2), "06_ddp.py")):
+        status, output = launch(launcher, f"examples/{script}", "--steps", 20, "--hidden", 32)
+        assert status == 0, output
+        losses += map(float, re.findall(r"validation loss (\S+)", output))
+    assert losses[0] == pytest.approx(losses[1], abs=0.01)
+    assert losses[0] < 4
+
+
+@pytest.mark.parametrize("module", ["_optimizer", "_recipe", "nn._layers"])
+def test_docstrings(module):
+    result = doctest.testmod(import_module(f"kfac_gru.{module}"))
+    assert result.attempted
+    assert not result.failed

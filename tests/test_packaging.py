@@ -1,0 +1,49 @@
+"""A wheel built from the sdist, and a git URL, both run outside the checkout."""
+
+import os
+import subprocess
+import sys
+
+import pytest
+
+from .distributed.launch import ROOT
+
+PROBE = """
+import importlib.resources, sys, torch
+for extra in ("mpi4py", "cupy", "matplotlib", "pytorch_optimizer"):
+    sys.modules[extra] = None
+import kfac_gru, kfac_gru.compare, kfac_gru.distributed, kfac_gru.fisher, kfac_gru.nn
+from kfac_gru.kernels import _launch
+assert _launch.__file__.startswith(sys.argv[1]), _launch.__file__
+assert importlib.resources.files("kfac_gru").joinpath("py.typed").is_file()
+assert all("__global__" in _launch.source(n, torch.half) for n in ("get_g", "unpack_reserve_space"))
+model = torch.nn.GRU(2, 3)
+optimizer = kfac_gru.KFAC(model)
+model(torch.ones(4, 2))[0].sum().backward()
+optimizer.step()
+print(len(optimizer.factors()))
+"""
+
+
+def python(*arguments, **options):
+    done = subprocess.run([sys.executable, *arguments], capture_output=True, text=True, **options)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+@pytest.mark.skipif(not (ROOT / ".git").exists(), reason="needs a git checkout")
+@pytest.mark.parametrize("source", ["wheel", "git"])
+def test_it_installs_and_runs(source, tmp_path):
+    pytest.importorskip("build")
+    target, package = tmp_path / "site", f"git+{ROOT.as_uri()}"
+    if source == "wheel":
+        subprocess.run(["git", "clone", "--quiet", ROOT, tmp_path / "clone"], check=True)
+        python("-m", "build", "--no-isolation", "--outdir", tmp_path, tmp_path / "clone")
+        (package,) = tmp_path.glob("*.whl")
+    python("-m", "pip", "install", "--no-deps", "--no-build-isolation", "--target", target, package)
+    assert {entry.name for entry in target.iterdir() if "-" not in entry.name} == {
+        "bin",
+        "kfac_gru",
+    }
+    environment = os.environ | {"PYTHONPATH": str(target)}
+    assert python("-c", PROBE, target, cwd=tmp_path, env=environment) == "6\n"

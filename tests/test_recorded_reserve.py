@@ -1,0 +1,32 @@
+"""The whole reserve path on recorded buffers."""
+
+import pytest
+import torch
+
+from .cases import assert_factors, paths
+from .fake_cudnn import FakeCudnn
+from .record_reserve import FOLDER, rebuild, record
+
+TOLERANCE = {"float64": 1e-9, "float32": 1e-2, "float16": 3e-2, "bfloat16": 0.15}
+
+
+def replay(recording, path):
+    case = rebuild(recording)
+    with FakeCudnn(lambda _, after_backward: recording["after" if after_backward else "before"]):
+        optimizer, _ = case.capture(capture=path)
+    assert paths(optimizer) == {path}
+    assert_factors(optimizer, case.oracle()[2], TOLERANCE[recording["dtype"]])
+
+
+@pytest.mark.parametrize("path", ["gradients", "gates"])
+@pytest.mark.parametrize("file", sorted(FOLDER.glob("*.pt")), ids=lambda file: file.stem)
+def test_buffers_from_a_gpu(file, path):
+    replay(torch.load(file, weights_only=True), path)
+
+
+@pytest.mark.parametrize("path", ["gradients", "gates"])
+@pytest.mark.parametrize(("form", "both"), [("padded", False), ("unsorted", True)])
+def test_the_recorder_on_the_stand_in(form, both, path):
+    with FakeCudnn():
+        recording = record("float64", form, both, "cpu")
+    replay(recording, path)
