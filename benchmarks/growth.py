@@ -23,9 +23,7 @@ def kept_bytes(shape: Shape) -> int:
 
 
 if __name__ == "__main__":
-    print(
-        "| Ten times | Adam, ms | K-FAC, ms | Ratio | Adam, peak MiB | K-FAC, peak MiB | K-FAC keeps, MiB |"
-    )
+    print("| Ten times | Adam, ms | K-FAC, ms | Ratio | Adam, MiB | K-FAC, MiB | Kept, MiB |")
     print("| --- " * 7 + "|")
     for name in (None, "length", "batch", "hidden", "vocabulary"):
         shape = replace(BASE, **{name: 10 * getattr(BASE, name)}) if name else BASE

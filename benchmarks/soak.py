@@ -1,4 +1,4 @@
-"""A long run with a fault about every 100 steps, beside a clean one. Fails if it does not keep up."""
+"""A long run with a fault about every 100 steps, which must keep up with a clean one."""
 
 import argparse
 import io

@@ -1,4 +1,4 @@
-"""Step time and peak memory as ratios to fused Adam's on the stock layer, on a GPU if there is one."""
+"""Step time and peak memory as ratios to fused Adam's on the stock layer."""
 
 import argparse
 

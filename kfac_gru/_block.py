@@ -18,7 +18,7 @@ class Factors(NamedTuple):
 
 @dataclass(eq=False)
 class Side:
-    """One side of a block: for each gate, a matrix of ``factor``; and their damped inverse roots."""
+    """One side of a block: for each gate, a matrix of ``factor``, and its damped inverse root."""
 
     factor: Factor
     index: tuple[int, ...]
@@ -46,31 +46,35 @@ class Block:
     bias: Tensor | None
     inputs: Side
     gradients: Side
+    #: Whether the input is the layer's own previous state.
+    feedback: bool = False
+    #: The size of a normalized update, set together with the roots.
+    gain: float | None = None
 
-    def join(self, weight: Tensor, bias: Tensor | None) -> Tensor:
-        """Arrange values shaped like the parameters as ``[gates, outputs, inputs + bias]``."""
-        if self.kind == "embedding":
-            return weight.T.unsqueeze(0)
-        matrix = weight.flatten(1)
+    def join(self, values: dict[Tensor, Tensor]) -> Tensor:
+        """Arrange the values of weight and bias as ``[gates, outputs, inputs + bias]``.
+
+        An embedding keeps the transposed order of its table.
+        """
+        matrix = values[self.weight].flatten(1)
         if self.bias is not None:
-            column = matrix.new_zeros(len(matrix)) if bias is None else bias.to(matrix)
+            column = values[self.bias] if self.bias in values else matrix.new_zeros(len(matrix))
             matrix = torch.cat([matrix, column.unsqueeze(1)], 1)
-        return matrix.unflatten(0, (len(self.names), -1))
+        return matrix.reshape(len(self.names), -1, matrix.shape[1])
 
     def split(self, matrices: Tensor) -> dict[Tensor, Tensor]:
         """Undo :meth:`join`: map each parameter to its part."""
-        if self.kind == "embedding":
-            return {self.weight: matrices[0].T}
         matrix = matrices.flatten(0, 1)
         if self.bias is None:
             return {self.weight: matrix.reshape(self.weight.shape)}
-        return {self.weight: matrix[:, :-1].reshape(self.weight.shape), self.bias: matrix[:, -1]}
+        return {self.weight: matrix[:, :-1].view(self.weight.shape), self.bias: matrix[:, -1]}
 
     def precondition(self, matrices: Tensor, with_bias: bool) -> Tensor:
         """Return ``G^-q · matrices · A^-p``; without ``with_bias``, the last column passes by."""
-        if with_bias or self.bias is None:
-            return self.gradients.multiply(self.inputs.multiply(matrices, left=False), left=True)
-        return torch.cat([self.precondition(matrices[..., :-1], True), matrices[..., -1:]], 2)
+        if self.bias is not None and not with_bias:
+            return torch.cat([self.precondition(matrices[..., :-1], True), matrices[..., -1:]], 2)
+        table = self.kind == "embedding"
+        return self.gradients.multiply(self.inputs.multiply(matrices, left=table), left=not table)
 
     def factors(self) -> dict[str, Factors]:
         """Return copies of each gate's running averages, or nothing before its first rows."""
@@ -83,7 +87,7 @@ class Block:
 
 @dataclass(eq=False)
 class Site:
-    """The blocks that are fed by the same rows: a dense layer, or one recurrent layer and direction.
+    """The blocks that share their rows: a dense layer, or one recurrent layer and direction.
 
     Attributes:
         layer: the name without the direction.

@@ -24,8 +24,7 @@ def _factors(engine: Engine) -> dict[str, tuple[Factor, Tensor]]:
 def _sides(engine: Engine) -> dict[str, tuple[Side, Tensor]]:
     return {
         f"{block.names[0]}:{letter}": (side, block.weight)
-        for site in engine.sites
-        for block in site.blocks
+        for block in engine.blocks
         for letter, side in (("A", block.inputs), ("G", block.gradients))
     }
 
@@ -52,12 +51,13 @@ def save(engine: Engine) -> dict[str, Any]:
         "step": engine.recorder.step,
         "next_factors": engine.next_factors,
         "next_roots": engine.next_roots,
-        "skipped": engine.count_skips(),
+        "skipped": engine.guard.count(),
         "rooted": sorted(engine.rooted),
         "factors": {
             name: {"shape": list(factor.shape), "average": factor.average, "seen": factor.seen}
             for name, (factor, _) in _factors(engine).items()
         },
+        "gains": {block.names[0]: block.gain for block in engine.blocks},
         "roots": {name: side.roots for name, (side, _) in _sides(engine).items()},
     }
 
@@ -91,7 +91,10 @@ def _prepare(engine: Engine, saved: dict[str, Any]) -> Callable[[], None]:
         (engine.recorder, "recipe", recipe),
         (engine.recorder, "step", saved["step"]),
         (engine, "rooted", set(saved["rooted"])),
-        *((engine, name, saved[name]) for name in ("next_factors", "next_roots", "skipped")),
+        (engine, "next_factors", saved["next_factors"]),
+        (engine, "next_roots", saved["next_roots"]),
+        (engine.guard, "skipped", saved["skipped"]),
+        *((block, "gain", saved["gains"][block.names[0]]) for block in engine.blocks),
     ]
     for name, (factor, weight) in factors.items():
         for part in ("average", "seen"):
@@ -100,7 +103,7 @@ def _prepare(engine: Engine, saved: dict[str, Any]) -> Callable[[], None]:
         changes.append((side, "roots", restore(saved["roots"][name], weight)))
 
     def apply() -> None:
-        engine.count_skips()
+        engine.guard.count()
         for owner, attribute, value in changes:
             setattr(owner, attribute, value)
         engine.recorder.clear()
@@ -124,7 +127,7 @@ def _require_same(other: str, saved: list[str], ours: list[str]) -> None:
 
 
 def _recipe(saved: dict[str, Any], current: Recipe) -> Recipe:
-    values = {}
+    values: dict[str, Any] = {}
     for field in fields(Recipe):
         value = saved[field.name]
         if value == _FUNCTION:

@@ -27,7 +27,7 @@ class Controls:
         ``A`` has the bias coordinate last. With several ranks, each holds its own estimate until
         roots are taken or :meth:`flush` is called.
         """
-        blocks = [block for site in self._engine.sites for block in site.blocks]
+        blocks = self._engine.blocks
         return {name: pair for block in blocks for name, pair in block.factors().items()}
 
     def summary(self) -> str:

@@ -7,15 +7,15 @@ from contextlib import AbstractContextManager
 from time import perf_counter
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
-from . import _averaging, _report
+from . import _averaging, _normalized, _report
 from ._block import Block, Site
 from ._capture.recorder import Recorder, plain_arithmetic
 from ._capture.watcher import Watcher
 from ._checks import require_choice, require_number
 from ._factor import real_type
+from ._guard import Checked, Gradients, Guard
 from ._plan import Exclusion, Plan
 from ._recipe import Recipe, Schedule
 from ._refresh import refresh
@@ -23,14 +23,6 @@ from .distributed import _replicas
 from .distributed._placement import PLACEMENTS, assign
 
 _LOG = logging.getLogger("kfac_gru")
-
-Gradients = dict[Tensor, Tensor]
-#: 1 for a step known to be good. On a GPU that was not waited for, a tensor that holds 1 or 0.
-Live = float | Tensor
-
-
-def _is_free_to_read(flag: Tensor) -> bool:
-    return flag.is_cpu
 
 
 class Engine:
@@ -67,10 +59,10 @@ class Engine:
         self.placement, self.share_preconditioning = placement, share_preconditioning
         self.scaler, self.loss_terms = scaler, loss_terms
         self.parameters: list[Tensor] = []
-        self.next_factors = self.next_roots = self.skipped = 0
+        self.next_factors = self.next_roots = 0
+        self.guard = Guard()
         self.rooted: set[str] = set()
         self.seconds = {"factors": 0.0, "roots": 0.0}
-        self._masked: Tensor | None = None  # Bad steps that the device has not yet reported.
         self._share: float | None = None  # This rank's part of the gradient, once averaged.
         self._unseen: set[Site] = set()
 
@@ -81,6 +73,10 @@ class Engine:
     @property
     def sites(self) -> list[Site]:
         return self.recorder.sites
+
+    @property
+    def blocks(self) -> list[Block]:
+        return [block for site in self.sites for block in site.blocks]
 
     def adopt(self, parameters: Sequence[Tensor]) -> None:
         """Start to train ``parameters``. Collective."""
@@ -121,8 +117,8 @@ class Engine:
         """Return the context for a step's arithmetic: no autograd, no autocast."""
         return plain_arithmetic(self.parameters[0])
 
-    def begin(self, grad_scale: Tensor | None = None, wait: bool = False) -> tuple[Gradients, Live]:
-        """Start a step: return its dense gradients, or none if it is to be skipped. Collective.
+    def begin(self, grad_scale: Tensor | None = None, wait: bool = False) -> Checked | None:
+        """Start a step: return its dense gradients, or ``None`` if it is to be skipped. Collective.
 
         ``grad_scale`` is a loss scale that is still in the gradients. With ``wait``, a bad step
         is always skipped here and never left for the caller to mask.
@@ -140,7 +136,7 @@ class Engine:
             self._share = None
             self.arm()
 
-    def _begin(self, grad_scale: Tensor | None, wait: bool) -> tuple[Gradients, Live]:
+    def _begin(self, grad_scale: Tensor | None, wait: bool) -> Checked | None:
         step = self.recorder.step
         terms = self.loss_terms(step) if callable(self.loss_terms) else self.loss_terms
         require_number("loss_terms", terms, above=True)
@@ -150,29 +146,21 @@ class Engine:
             if p.grad is not None
         }
         if not grads:
-            return {}, 0.0
+            return None
         if terms != 1:
             grads = {parameter: grad / terms for parameter, grad in grads.items()}
-        norms = torch._foreach_norm(list(grads.values()))
-        finite = torch.stack([norm.to(norms[0].device) for norm in norms]).sum().isfinite()
         sites = [site for site in self.sites if self.recorder.trained_weight(site) is not None]
         roots_due = step >= self.next_roots
         first_rows = any(site.rows and site.name not in self.rooted for site in sites)
-        live: Live = 1.0
-        if wait or roots_due or first_rows or self.group.size > 1 or _is_free_to_read(finite):
-            self.count_skips(0 if finite else 1)
-            if not finite:
-                return {}, 0.0
-        else:
-            live = finite.to(norms[0].dtype)
-            self._masked = ~finite + (0 if self._masked is None else self._masked.to(finite.device))
-            grads = {p: grad.where(finite.to(p.device), 0) for p, grad in grads.items()}
+        checked = self.guard.check(grads, wait or roots_due or first_rows or self.group.size > 1)
+        if checked is None:
+            return None
 
         if self.watcher.on:
             start = perf_counter()
             share = 1 / self.group.size if self._share is None else self._share
             scale = share / terms / self._loss_scale(grad_scale)
-            fed = _averaging.fold(sites, self.recipe, self.group, scale, finite)
+            fed = _averaging.fold(sites, self.recipe, self.group, scale, checked.live)
             self._warn_of_unseen(sites, fed, grads)
             roots_due |= any(site.name not in self.rooted for site in fed)
             self.rooted.update(site.name for site in fed)
@@ -182,11 +170,13 @@ class Engine:
             start = perf_counter()
             _averaging.agree(sites, self.group)
             refresh(sites, self.recipe, step, self.group, self.placement)
+            for block in (block for site in sites for block in site.blocks):
+                block.gain = _normalized.gain(block)
             self.next_roots = step + int(self.recipe._at("inverse_interval", step))
             self.seconds["roots"] += perf_counter() - start
             _report.log_roots(_LOG, self)
         self.recorder.step += 1
-        return grads, live
+        return checked
 
     def _loss_scale(self, grad_scale: Tensor | None) -> float:
         if grad_scale is not None:
@@ -205,34 +195,23 @@ class Engine:
                     stacklevel=2,
                 )
 
-    def count_skips(self, new: int = 0) -> int:
-        """Add ``new`` and the device's masked steps to the skipped ones, and return their number."""
-        if self._masked is not None:
-            new, self._masked = new + int(self._masked), None
-        before, self.skipped = self.skipped, self.skipped + new
-        if new and not before:
-            warnings.warn(
-                "a step was skipped because its gradient holds NaN or infinity; "
-                "summary() counts any further ones",
-                stacklevel=2,
-            )
-        return self.skipped
+    def join(self, grads: Gradients) -> dict[Block, Tensor]:
+        """Arrange the gradients as the matrices of the blocks whose weights have one."""
+        return {block: block.join(grads) for block in self.blocks if block.weight in grads}
 
-    def precondition(self, values: Gradients) -> list[tuple[Block, Tensor, Tensor]]:
-        """Return each block that has a value, with its matrices before and after. Collective."""
-        blocks = [(site, b) for site in self.sites for b in site.blocks if b.weight in values]
-        plain = [b.join(values[b.weight], values.get(b.bias)) for _, b in blocks]  # type: ignore[arg-type]
-        owners = [self.group.rank] * len(blocks)
-        if self.share_preconditioning:
-            costs = [m.numel() * (m.shape[1] + m.shape[2]) for m in plain]
-            owners = assign(self.placement, costs, [s.layer for s, _ in blocks], self.group.size)
-        results = [
-            block.precondition(matrices, self.recipe.precondition_bias)
+    def precondition(self, plain: dict[Block, Tensor]) -> dict[Block, Tensor]:
+        """Multiply each block's matrices by its roots. Collective."""
+        with_bias = self.recipe.precondition_bias
+        if not self.share_preconditioning:
+            return {block: block.precondition(m, with_bias) for block, m in plain.items()}
+        layers = {block: site.layer for site in self.sites for block in site.blocks}
+        costs = [m.numel() * (m.shape[1] + m.shape[2]) for m in plain.values()]
+        owners = assign(self.placement, costs, [layers[block] for block in plain], self.group.size)
+        results = {
+            block: block.precondition(m, with_bias).contiguous()
             if owner == self.group.rank
-            else matrices.new_empty(matrices.shape)
-            for (_, block), matrices, owner in zip(blocks, plain, owners, strict=True)
-        ]
-        if self.share_preconditioning:
-            results = [result.contiguous() for result in results]  # One layout, one rounding.
-            self.group.share("directions", results, owners)
-        return [(b, m, r) for (_, b), m, r in zip(blocks, plain, results, strict=True)]
+            else m.new_empty(m.shape)
+            for (block, m), owner in zip(plain.items(), owners, strict=True)
+        }
+        self.group.share("directions", list(results.values()), owners)
+        return results

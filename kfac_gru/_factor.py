@@ -26,7 +26,6 @@ class Factor:
 
     Attributes:
         square: ``Σ v vᵀ`` over this rank's rows of this step.
-        total: ``Σ v`` over the same rows.
         average: the running average. With several ranks it is this rank's estimate, and the mean
             of all ranks' estimates is the true average.
         seen: for each matrix, whether ``average`` holds anything yet.
@@ -37,27 +36,24 @@ class Factor:
         size = width + bias
         self.shape = (count, size, size) if dense else (count, size)
         self.square: Tensor | None = None
-        self.total: Tensor | None = None
         self.average: Tensor | None = None
         self.seen: Tensor | None = None
 
-    def sums(self, like: Tensor) -> tuple[Tensor, Tensor]:
-        """Return ``square`` and ``total``; they start at zero on the device of ``like``."""
-        if self.square is None or self.total is None:
+    def sums(self, like: Tensor) -> Tensor:
+        """Return ``square``, which starts at zero on the device of ``like``."""
+        if self.square is None:
             self.square = like.new_zeros(self.shape, dtype=real_type(like.dtype))
-            self.total = self.square.new_zeros(self.shape[:2])
-        return self.square, self.total
+        return self.square
 
     def add(self, rows: Tensor, weight: float, like: Tensor) -> None:
         """Add rows ``[n, count, width]``, or the indices ``[n]`` of one-hot rows."""
-        square, total = self.sums(like)
+        square = self.sums(like)
         if not rows.is_floating_point():
             square[0].index_add_(0, rows, square.new_full(rows.shape, weight))
             return
         rows = flush_tiny(rows.to(square))
         if self.bias:
             rows = torch.nn.functional.pad(rows, (0, 1), value=1.0)
-        total.add_(rows.sum(0), alpha=weight)
         if square.dim() == 3:
             square.baddbmm_(rows.permute(1, 2, 0), rows.transpose(0, 1), alpha=weight)
         else:
@@ -74,7 +70,7 @@ class Factor:
 
     def clear(self) -> None:
         """Drop the sums."""
-        self.square = self.total = None
+        self.square = None
 
 
 def per_matrix(values: Tensor, stack: Tensor) -> Tensor:

@@ -108,9 +108,8 @@ class KFAC(Controls, Optimizer):
                 loss = closure()
         groups = {p: group for group in self.param_groups for p in group["params"]}
         with self._engine.arithmetic():
-            grads, live = self._engine.begin(getattr(self, "grad_scale", None))
-            if grads:
-                _updates.step(self._engine, grads, groups, self.state, live)
+            if checked := self._engine.begin(getattr(self, "grad_scale", None)):
+                _updates.step(self._engine, checked, groups, self.state)
         return loss
 
     def zero_grad(self, set_to_none: bool = True) -> None:

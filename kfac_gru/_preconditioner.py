@@ -68,10 +68,11 @@ class Preconditioner(Controls):
         """
         engine = self._engine
         with engine.arithmetic():
-            grads, _ = engine.begin(wait=True)
-            if not grads:
+            checked = engine.begin(wait=True)
+            if checked is None:
                 engine.plan.model.zero_grad()
                 return False
+            grads = checked.grads
             groups = self._optimizer.param_groups if self._optimizer else []
             rates = {p: group["lr"] for group in groups for p in group["params"]}
             for parameter, value in (grads | _updates.directions(engine, grads, rates)).items():

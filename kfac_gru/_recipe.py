@@ -1,5 +1,6 @@
 """The settings of the curvature estimate and of the update, and their three presets."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, fields, replace
 from typing import Any, Literal
@@ -42,43 +43,43 @@ class Recipe:
     """
 
     lr: float = 0.01
-    momentum: float = 0.85
+    momentum: float = 0.83
     update: Literal["normalized", "natural"] = "normalized"
     kl_clip: float | None = None
     recurrent_rate: float = 1.0
-    embedding_rate: float = 1.0
     fallback_rate: float = 1.0
+    anneal_steps: int | None = 100
 
-    input_damping: Schedule = 0.01
+    input_damping: Schedule = 0.003
     gradient_damping: Schedule = 0.01
     pi_damping: bool = False
-    input_power: float = 0.75
+    input_power: float = 0.5
     gradient_power: float = 0.5
     method: Literal["auto", "cholesky", "eigh", "products"] = "auto"
     precondition_bias: bool = True
 
-    factor_decay: float = 0.9
-    factor_interval: Schedule = Ramp(1, 10, 100)
-    inverse_interval: Schedule = Ramp(1, 20, 100)
-    sample_rows: int | None = 512
-    centering: float = 0.9
+    factor_decay: float = 0.75
+    factor_interval: Schedule = Ramp(1, 12, 44)
+    inverse_interval: Schedule = Ramp(1, 36, 70)
+    sample_rows: int | None = 1024
     through_time: bool = True
     max_dense: int = 2048
 
     def __post_init__(self) -> None:
         require_choice("update", self.update, ("normalized", "natural"))
         require_choice("method", self.method, ("auto", "cholesky", "eigh", "products"))
-        for name in ("lr", "recurrent_rate", "embedding_rate", "fallback_rate"):
+        for name in ("lr", "recurrent_rate", "fallback_rate"):
             require_number(name, getattr(self, name))
-        for name in ("momentum", "factor_decay", "centering"):
+        for name in ("momentum", "factor_decay"):
             require_number(name, getattr(self, name), 0, 1)
         for name in ("pi_damping", "precondition_bias", "through_time"):
             require_choice(name, getattr(self, name), (True, False))
         for name in SCHEDULED:
             self._at(name, 0)
         require_count("max_dense", self.max_dense, 0)
-        if self.sample_rows is not None:
-            require_count("sample_rows", self.sample_rows)
+        for name in ("sample_rows", "anneal_steps"):
+            if getattr(self, name) is not None:
+                require_count(name, getattr(self, name))
         if self.kl_clip is not None:
             require_number("kl_clip", self.kl_clip, above=True)
             require_choice("with a kl_clip, update", self.update, ("natural",))
@@ -106,6 +107,12 @@ class Recipe:
             require_number(name, value, above=True)
         return float(value)
 
+    def _annealing(self, step: int) -> float:
+        """Return what multiplies the rate at ``step``, besides the user's schedule."""
+        if self.anneal_steps is None:
+            return 1.0
+        return max(0.1, 1 / math.sqrt(1 + step / self.anneal_steps))
+
     @property
     def _relative(self) -> bool:
         """Whether only the shapes of the factors matter, and not their scales."""
@@ -126,7 +133,7 @@ _NATURAL = Recipe(
     momentum=0.9,
     update="natural",
     kl_clip=0.001,
-    embedding_rate=1.0,
+    anneal_steps=None,
     fallback_rate=0.03,
     input_damping=0.03,
     gradient_damping=0.03,
@@ -137,7 +144,6 @@ _NATURAL = Recipe(
     factor_interval=1,
     inverse_interval=10,
     sample_rows=None,
-    centering=0.0,
 )
 
 _PRESETS = {
@@ -145,9 +151,9 @@ _PRESETS = {
     "natural": _NATURAL,
     "lbann": replace(
         _NATURAL,
-        lr=0.01,
+        lr=0.003,
         kl_clip=None,
-        fallback_rate=0.3,
+        fallback_rate=1.0,
         pi_damping=False,
         precondition_bias=False,
         factor_decay=0.99,

@@ -41,7 +41,7 @@ def summary(engine: "Engine", fallback: str) -> str:
     widths = [max(map(len, column)) for column in zip(*table, strict=True)]
     lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in table]
     footer = (
-        f"steps: {engine.recorder.step}, skipped: {engine.count_skips()}, "
+        f"steps: {engine.recorder.step}, skipped: {engine.guard.count()}, "
         f"ranks: {engine.group.size}, factors and roots: {_bytes(engine) / 2**20:.2f} MiB"
     )
     return "\n".join([*lines, footer])
@@ -66,8 +66,7 @@ def _size(factor: Factor) -> str:
 
 def _bytes(engine: "Engine") -> int:
     averages = [factor.average for site in engine.sites for factor in site.factors.values()]
-    blocks = [block for site in engine.sites for block in site.blocks]
-    roots = [side.roots for block in blocks for side in (block.inputs, block.gradients)]
+    roots = [side.roots for block in engine.blocks for side in (block.inputs, block.gradients)]
     return sum(tensor.nbytes for tensor in [*averages, *roots] if tensor is not None)
 
 
@@ -99,5 +98,5 @@ def settings(engine: "Engine") -> list[str]:
         value = getattr(engine.recipe, field.name)
         opaque = callable(value) and not isinstance(value, Ramp)
         lines.append(f"{field.name}={'a function' if opaque else value}")
-    lines += [f"the block {block.names[0]}" for site in engine.sites for block in site.blocks]
+    lines += [f"the block {block.names[0]}" for block in engine.blocks]
     return lines + [f"{engine.plan.names[p]} in its groups" for p in engine.parameters]

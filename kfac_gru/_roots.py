@@ -38,7 +38,7 @@ def _attempt(stack: Tensor, damping: Tensor, power: float, method: str) -> Tenso
     diagonal(damped).add_(damping.unsqueeze(1))
     try:
         roots = _METHODS[method](damped, damping, power)
-    except torch.linalg.LinAlgError:
+    except torch.linalg.LinAlgError:  # type: ignore[attr-defined]
         return torch.full_like(stack, math.nan)
     return (roots + roots.mT).mul_(0.5).contiguous()
 

@@ -6,114 +6,99 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from . import _normalized
 from ._block import Block
-from ._engine import Engine, Gradients, Live
+from ._engine import Engine
 from ._factor import flush_tiny
+from ._guard import Checked, Flag, Gradients
 from ._recipe import Recipe
+from ._state import State, buffer
 
 Groups = dict[Tensor, dict[str, Any]]
-State = dict[Tensor, dict[str, Tensor]]
 
 _SQUARE_DECAY = 0.99
-_FLUSH_INTERVAL = 32
+_FLUSH_INTERVAL = 32  # Steps between the removals of momentum that is about to turn denormal.
 
 
-def _buffer(state: dict[str, Tensor], name: str, like: Tensor, scalar: bool = False) -> Tensor:
-    """Return a state tensor that starts at zero, and follows a model that is moved or cast."""
-    if name not in state:
-        state[name] = like.new_zeros(() if scalar else like.shape)
-    state[name] = state[name].to(like)
-    return state[name]
-
-
-def _rate(recipe: Recipe, block: Block) -> float:
-    rates = {"recurrent": recipe.recurrent_rate, "embedding": recipe.embedding_rate}
-    return rates.get(block.kind, 1.0)
-
-
-def _norms(matrices: Tensor) -> Tensor:
-    norms: Tensor = torch.linalg.vector_norm(matrices, dim=(1, 2), keepdim=True)
-    return norms.clamp_min_(math.sqrt(torch.finfo(norms.dtype).tiny))
+def _split(recipe: Recipe, block: Block, matrices: Tensor, grads: Gradients) -> Gradients:
+    if block.kind == "recurrent" and recipe.recurrent_rate != 1:
+        matrices = matrices * recipe.recurrent_rate
+    return {p: part for p, part in block.split(matrices).items() if p in grads}
 
 
 def directions(engine: Engine, grads: Gradients, rates: dict[Tensor, Any]) -> Gradients:
     """Precondition the gradients of the blocks, and clip the result if the rates are known."""
-    recipe = engine.recipe
+    recipe, plain = engine.recipe, engine.join(grads)
     found: Gradients = {}
-    for block, plain, result in engine.precondition(grads):
+    for block, result in engine.precondition(plain).items():
         if recipe._relative:
-            result = result * (_norms(plain) / _norms(result))
-        parts = block.split(result * _rate(recipe, block))
-        found |= {parameter: part for parameter, part in parts.items() if parameter in grads}
-    terms = [(found[p] * grads[p]).sum() * rates[p] ** 2 for p in found if p in rates]
-    if recipe.kl_clip is None or not terms:
+            before, after = (
+                torch.linalg.vector_norm(m, dim=(1, 2), keepdim=True)
+                for m in (plain[block], result)
+            )
+            result = result * (before / after).nan_to_num_(0, 0)
+        found |= _split(recipe, block, result, grads)
+    if recipe.kl_clip is None or not rates.keys() & found.keys():
         return found
+    terms = [(found[p] * grads[p]).sum() * rates[p] ** 2 for p in found if p in rates]
     change = torch.stack([term.to(terms[0].device) for term in terms]).sum().abs()
     clip = (recipe.kl_clip / change).sqrt().clamp_max(1)
     return {parameter: part * clip.to(part.device) for parameter, part in found.items()}
 
 
-def _natural(
-    engine: Engine, grads: Gradients, groups: Groups, state: State, live: Live
-) -> Gradients:
+def _natural(engine: Engine, checked: Checked, groups: Groups, state: State) -> Gradients:
     """Heavy-ball momentum over the clipped natural gradient."""
-    found = directions(engine, grads, {p: group["lr"] for p, group in groups.items()})
+    found = directions(engine, checked.grads, {p: group["lr"] for p, group in groups.items()})
     for parameter, part in found.items():
-        velocity = _buffer(state[parameter], "momentum", part)
-        found[parameter] = velocity.mul_(1 - (1 - groups[parameter]["momentum"]) * live).add_(part)
+        kept = 1 - (1 - groups[parameter]["momentum"]) * checked.live
+        found[parameter] = buffer(state[parameter], "momentum", part).mul_(kept).add_(part)
     return found
 
 
-def _normalized(
-    engine: Engine, grads: Gradients, groups: Groups, state: State, live: Live
-) -> Gradients:
-    recipe = engine.recipe
-    ahead = {}
-    for site in engine.sites:
-        for block in site.blocks:
-            for p in (block.weight, block.bias) if block.weight in grads else ():
-                if p in grads:
-                    beta = groups[p]["momentum"]
-                    mean = _buffer(state[p], "momentum", grads[p]).lerp_(
-                        grads[p], (1 - beta) * live
-                    )
-                    ahead[p] = grads[p].lerp(mean, beta)
+def _sized(engine: Engine, checked: Checked, groups: Groups, state: State) -> Gradients:
+    """Momentum first, then the preconditioner, then a fixed size."""
+    grads = engine.join(checked.grads)
     found: Gradients = {}
-    for block, plain, result in engine.precondition(ahead):
-        size = math.sqrt(result[0].numel()) * _rate(recipe, block)
-        found |= {
-            p: v for p, v in block.split(result * (size / _norms(result))).items() if p in grads
-        }
+    if grads:
+        momenta = {block: groups[block.weight]["momentum"] for block in grads}
+        ahead, fades = _normalized.look_ahead(grads, momenta, state, checked.live)
+        for block, result in engine.precondition(ahead).items():
+            result = _normalized.rescale(
+                block, result, grads[block], fades[block], state, checked.live
+            )
+            found |= _split(engine.recipe, block, result, checked.grads)
     return found
 
 
-def _adam(grad: Tensor, beta: float, state: dict[str, Tensor], live: Live) -> Tensor:
+def _adam(grad: Tensor, beta: float, saved: dict[str, Tensor], live: Flag) -> Tensor:
     """Adam's direction, with an epsilon that is relative to the tensor's gradients."""
-    mean = _buffer(state, "mean", grad).lerp_(grad, (1 - beta) * live)
-    square = _buffer(state, "square", grad).lerp_(grad * grad, (1 - _SQUARE_DECAY) * live)
-    count = _buffer(state, "count", grad, scalar=True).add_(live).clamp_min(1)
+    mean = buffer(saved, "mean", grad).lerp_(grad, (1 - beta) * live)
+    square = buffer(saved, "square", grad).lerp_(grad * grad, (1 - _SQUARE_DECAY) * live)
+    count = buffer(saved, "count", grad.new_empty(())).add_(live).clamp_min(1)
     spread = (square / (1 - _SQUARE_DECAY**count)).sqrt_()
     spread += 1e-6 * spread.mean() + math.sqrt(torch.finfo(grad.dtype).tiny)
     return mean / spread.mul_(1 - beta**count)
 
 
-def step(engine: Engine, grads: Gradients, groups: Groups, state: State, live: Live) -> None:
+def step(engine: Engine, checked: Checked, groups: Groups, state: State) -> None:
     """Move every parameter that has a gradient."""
-    recipe = engine.recipe
-    rule = _normalized if recipe.update == "normalized" else _natural
-    found = rule(engine, grads, groups, state, live)
-    for parameter, grad in grads.items():
+    recipe, done = engine.recipe, engine.recorder.step - 1
+    found = (_sized if recipe.update == "normalized" else _natural)(engine, checked, groups, state)
+    pace = checked.moving * recipe._annealing(done)
+    for parameter, grad in checked.grads.items():
         group = groups[parameter]
-        rate = group["lr"] * live
+        rate = group["lr"] * pace
         if group["weight_decay"]:
-            parameter.mul_(1 - rate * group["weight_decay"])
+            parameter.mul_(1 - group["lr"] * group["weight_decay"] * checked.live)
         if (direction := found.get(parameter)) is None:
-            direction = _adam(grad, group["momentum"], state[parameter], live)
+            direction = _adam(grad, group["momentum"], state[parameter], checked.live)
             rate = rate * recipe.fallback_rate
         if isinstance(rate, Tensor):
-            parameter.addcmul_(direction, rate, value=-1)
+            parameter.addcmul_(direction, rate.to(direction), value=-1)
         else:
             parameter.add_(direction, alpha=-rate)
-        if engine.recorder.step % _FLUSH_INTERVAL == 0:
-            for name in state[parameter].keys() & {"momentum", "mean"}:
-                state[parameter][name] = flush_tiny(state[parameter][name])
+    if done % _FLUSH_INTERVAL == 0:
+        for saved in state.values():
+            saved |= {
+                name: flush_tiny(saved[name]) for name in ("momentum", "mean") if name in saved
+            }

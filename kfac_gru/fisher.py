@@ -41,5 +41,5 @@ def squared_error(predictions: Tensor, generator: Generator | None = None) -> Te
 
 
 def _width(outputs: Tensor) -> int:
-    """Count a row's outputs. A mean divides the Hessian by this number, but ``ggᵀ`` by its square."""
+    """Count a row's outputs. A mean divides the Hessian by this, but ``ggᵀ`` by its square."""
     return outputs.shape[-1] if outputs.dim() > 1 else 1

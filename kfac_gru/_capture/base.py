@@ -91,7 +91,7 @@ class Capture(ABC):
             a = side(*matrix.a, inputs, bias is not None, kind != "embedding")
             g = side(*matrix.g, outputs, False, True)
             names = tuple(join(site.name, gate) for gate in matrix.gates)
-            site.blocks.append(Block(names, kind, weight, bias, a, g))
+            site.blocks.append(Block(names, kind, weight, bias, a, g, matrix.weight == "weight_hh"))
             self._site_of[weight] = site
         if site.blocks:
             self.sites.append(site)

@@ -1,7 +1,7 @@
 """Which backward passes count, and which of their rows."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -40,7 +40,9 @@ class _Tap(torch.autograd.Function):
 @contextmanager
 def plain_arithmetic(like: Tensor) -> Iterator[None]:
     """Switch off autograd and autocast."""
-    with torch.no_grad(), torch.autocast(like.device.type, enabled=False):
+    device = like.device.type
+    casting = torch.is_autocast_enabled(device)
+    with torch.no_grad(), torch.autocast(device, enabled=False) if casting else nullcontext():
         yield
 
 
@@ -52,7 +54,7 @@ def to_device(index: NDArray[np.int64], like: Tensor) -> Tensor:
 def _reaches(node: Any) -> bool:
     """Tell whether the running backward computes the gradient of the leaf behind ``node``."""
     try:
-        return bool(torch._C._will_engine_execute_node(node))  # type: ignore[attr-defined]
+        return bool(torch._C._will_engine_execute_node(node))
     except RuntimeError:  # torch refuses to answer for a leaf that autograd.grad asks for.
         return True
 
@@ -92,7 +94,7 @@ class Recorder:
             return tuple(outputs)
         node = torch.autograd.graph.get_gradient_edge(weight).node
         backward = partial(self._backward, weight, node, self._in_curvature, read)
-        return tuple(_Tap.apply(backward, saved, *outputs))
+        return tuple(_Tap.apply(backward, saved, *outputs))  # type: ignore[no-untyped-call]
 
     def _backward(
         self, weight: Tensor, node: Any, own_forward: bool, read: Reader, ctx: Any, grads: Tensors

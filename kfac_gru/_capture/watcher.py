@@ -7,12 +7,12 @@ module's forward pass. The model carries nothing, and between statistics steps n
 import warnings
 import weakref
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar, cast
 
 import torch
 from torch import nn
 from torch.nn.modules import module as hooks
-from torch.overrides import TorchFunctionMode, _get_current_function_mode
+from torch.overrides import TorchFunctionMode, _get_current_function_mode, _pop_mode, _push_mode
 
 from .base import Capture
 
@@ -20,12 +20,20 @@ from .base import Capture
 warnings.filterwarnings("ignore", r"Using `torch.compile\(module\)` when there are global hooks")
 
 
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
+
+def _eagerly(function: _Function) -> _Function:
+    """Keep ``torch.compile`` from tracing ``function``."""
+    return cast(_Function, torch.compiler.disable(function))
+
+
 class _Interceptor(TorchFunctionMode):
     def __init__(self, module: nn.Module, capture: Capture) -> None:
         super().__init__()
         self.module, self._capture = module, capture
 
-    @torch.compiler.disable
+    @_eagerly
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
@@ -38,20 +46,20 @@ def _close(module: nn.Module | None) -> bool:
     """Close the innermost mode if it is an interceptor for ``module``, or with ``None`` for any."""
     mode = _get_current_function_mode()
     if isinstance(mode, _Interceptor) and (module is None or mode.module is module):
-        mode.__exit__(None, None, None)
+        _pop_mode()
         return True
     return False
 
 
-@torch.compiler.disable
+@_eagerly
 def _open_eagerly(module: nn.Module, capture: Capture) -> None:
-    transformed = torch.jit.is_tracing() or torch._C._are_functorch_transforms_active()
+    transformed = torch._C._is_tracing() or torch._C._are_functorch_transforms_active()
     left_open = getattr(_get_current_function_mode(), "_capture", None) is capture
     if torch.is_grad_enabled() and not transformed and not left_open:
-        _Interceptor(module, capture).__enter__()
+        _push_mode(_Interceptor(module, capture))
 
 
-_close_eagerly = torch.compiler.disable(_close)
+_close_eagerly = _eagerly(_close)
 
 
 class Watcher:

@@ -24,7 +24,7 @@ def _rows(config: GRUConfig, sweep: Sweep) -> Rows:
     kept, slope_kept = (1 - i, -slope_i) if config.flip_z else (i, slope_i)
     reset, update = config._gate_places()
 
-    # Slots 0 and 1 follow the weights' order, 2 is g_Rh and 3 is g_Wh. Each starts as a coefficient.
+    # Slots 0 and 1 follow the weights' order, 2 is g_Rh and 3 is g_Wh. Each starts per unit dh.
     g = h.new_empty(len(h), 4, h.shape[1])
     g[:, update] = (h - n) * slope_kept
     g[:, 3] = (1 - kept) * slope_n

@@ -54,7 +54,7 @@ def run_direction(
     """Run packed rows through one layer and direction; states are ``[1, batch, hidden]``."""
     if has_torch_function((x,)):  # Lets K-FAC observe the call, as it does torch's own.
         arguments = (config, x, sizes, h0, weights, reverse)
-        return handle_torch_function(run_direction, (x,), *arguments)  # type: ignore[no-any-return]
+        return handle_torch_function(run_direction, (x,), *arguments)
     weight_ih, weight_hh, bias_ih, bias_hh = weights
     inputs = project(x, weight_ih, bias_ih, config._GATES).split(sizes)
     h, outputs = h0[0], []

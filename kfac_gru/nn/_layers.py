@@ -18,7 +18,7 @@ class Variant(nn.RNNBase):
 
     def __init__(self, config: GRUConfig | RNNConfig, device: Any, **stock: Any) -> None:
         self.config = config
-        super().__init__(  # type: ignore[misc]
+        super().__init__(
             input_size=config.input_size,
             hidden_size=config.hidden_size,
             num_layers=config.num_layers,
@@ -56,7 +56,7 @@ class Variant(nn.RNNBase):
         return ", ".join(f"{f.name}={value!r}" for f, value in values if value != f.default)
 
     def forward(self, input: Any, hx: Tensor | None = None) -> tuple[Any, Tensor]:
-        """Take and return what torch's layer does. Summed directions give ``hidden_size`` outputs."""
+        """Take and return what torch's layer does; summed directions halve the outputs."""
         if self.config._is_stock():
             return super().forward(input, hx)  # type: ignore[no-any-return]
         if isinstance(input, PackedSequence):

@@ -1,4 +1,4 @@
-"""Checks that run on every rank: python -m tests.distributed.ranks mpi|ddp DEVICE FOLDER CHECK..."""
+"""Checks for every rank: python -m tests.distributed.ranks mpi|ddp DEVICE FOLDER CHECK..."""
 
 import copy
 import itertools

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from kfac_gru import KFAC, _engine
+from kfac_gru import KFAC, _guard
 
 from .. import loops
 from ..loops import RECIPES, assert_same, loss_of, trained
@@ -123,7 +123,7 @@ class NoWaiting(TorchDispatchMode):
 @pytest.fixture
 def deferred(monkeypatch):
     """Make the CPU behave as a GPU does: a step that takes no roots never reads a value."""
-    monkeypatch.setattr(_engine, "_is_free_to_read", lambda flag: False)
+    monkeypatch.setattr(_guard, "_is_free_to_read", lambda flag: False)
 
 
 @each_recipe

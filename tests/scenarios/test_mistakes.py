@@ -20,7 +20,7 @@ def test_parameters_instead_of_the_model(make):
 NUMBERS = [
     *("lr", "momentum", "weight_decay", "loss_terms", "input_damping", "gradient_damping"),
     *("factor_decay", "factor_interval", "inverse_interval", "sample_rows", "max_dense"),
-    *("input_power", "gradient_power", "recurrent_rate", "centering", "kl_clip"),
+    *("input_power", "gradient_power", "recurrent_rate", "anneal_steps", "kl_clip"),
 ]
 
 
