@@ -44,14 +44,18 @@ def best_rate(grid: dict[float, float]) -> float:
 
 
 def earliest_hit(run: Callable[[int], Curve], budgets: list[int], target: float) -> Hit | None:
-    """Try falling `budgets` until one misses the target; return the hit with the fewest steps."""
-    hits = []
+    """Try falling `budgets`, and return the hit with the fewest steps.
+
+    A miss ends the search, unless it is the best run yet: a long run can miss by overfitting.
+    """
+    hits, best = [], math.inf
     for budget in budgets:
         curve = run(budget)
-        reached = curve.reach(target)
-        if reached is None:
+        if reached := curve.reach(target):
+            hits.append(Hit(*reached, budget, curve))
+        elif curve.best >= best:
             break
-        hits.append(Hit(*reached, budget, curve))
+        best = min(best, curve.best)
     return min(hits, key=lambda hit: hit.steps, default=None)
 
 

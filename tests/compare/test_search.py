@@ -41,6 +41,12 @@ def test_ladder_stops_at_the_first_miss_and_keeps_the_earliest_hit():
     assert earliest_hit(curves.__getitem__, budgets(100, "linear"), target=0.1) is None
 
 
+def test_ladder_goes_on_past_a_long_run_that_overfits():
+    losses = {100: 1.2, 70: 1.1, 50: 0.9, 40: 1.3}
+    curves = {steps: Curve([steps], [1.0], [loss]) for steps, loss in losses.items()}
+    assert earliest_hit(curves.__getitem__, budgets(100, "linear"), target=1.0).steps == 50
+
+
 def test_budgets():
     assert budgets(100, "linear") == [100, 70, 50, 40, 30, 20]
     assert budgets(2, "linear") == [2, 1]

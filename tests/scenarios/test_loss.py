@@ -158,3 +158,21 @@ def test_bad_rows_under_a_good_gradient_stay_out_of_the_factors():
         parameter.grad.nan_to_num_()
     optimizer.step()
     loops.assert_identical(optimizer.factors(), before)
+
+
+def test_a_trained_model_survives_losses_that_are_nearly_zero():
+    model = loops.new_model(dtype=torch.float32)
+    optimizer = KFAC(model)
+    before = loops.score(loops.run(model, optimizer, range(150)))
+    assert loops.score(loops.run(model, optimizer, range(100), scaled(1e-12))) < before + 0.05
+
+
+def test_a_block_whose_gradient_stops_stops_too():
+    def without_gru(model, words):
+        loops.backward(model, words)
+        model.gru.zero_grad(set_to_none=False)
+
+    model = loops.new_model()
+    optimizer = KFAC(model)
+    before = loops.run(model, optimizer).gru.weight_hh_l0.clone()
+    assert torch.equal(loops.run(model, optimizer, backward=without_gru).gru.weight_hh_l0, before)
