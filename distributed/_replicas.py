@@ -51,7 +51,9 @@ def _require_equal(group: Communicator, lines: list[str]) -> None:
                 )
 
 
-def average_gradients(group: Communicator, parameters: Sequence[Tensor], weight: float) -> float:
+def average_gradients(
+    group: Communicator, parameters: Sequence[Tensor], weight: float, step: int
+) -> float:
     """Replace each ``.grad`` by its weighted mean over ranks, and return this rank's share.
 
     A missing gradient counts as zero, and stays missing only if no rank has one.
@@ -59,11 +61,14 @@ def average_gradients(group: Communicator, parameters: Sequence[Tensor], weight:
     trained = [parameter for parameter in parameters if parameter.requires_grad]
     if not trained:
         return 1 / group.size
-    header = [weight, *(float(weight > 0 and p.grad is not None) for p in trained)]
+    phase = step % 251  # Small enough for an exact sum in float32.
+    header = [phase, weight, *(float(weight > 0 and p.grad is not None) for p in trained)]
     grads = [_weighted(parameter, weight) for parameter in trained]
     totals = torch.tensor(header, dtype=grads[0].dtype, device=grads[0].device)
     group.sum("gradients", [*grads, totals])
-    total, *present = totals.tolist()
+    phases, total, *present = totals.tolist()
+    if phases != phase * group.size:
+        raise RuntimeError("the ranks are at different steps: load a checkpoint on every rank")
     for parameter, grad, count in zip(trained, grads, present, strict=True):
         parameter.grad = grad.div_(total).to(parameter.dtype) if count else None
     return float(weight / total) if total else 0.0

@@ -1,5 +1,6 @@
 """Compile the ``.cu`` files with CuPy, and launch them on torch's memory and stream."""
 
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache
@@ -18,13 +19,25 @@ Launch = Callable[..., None]
 
 
 @cache
-def _has_cupy() -> bool:
-    return util.find_spec("cupy") is not None
+def _cupy_works(device: torch.device) -> bool:
+    if util.find_spec("cupy") is None:
+        return False
+    try:
+        with _on_torch_stream(device):
+            _compile("get_g", torch.float32).compile()
+    except Exception as error:  # CuPy's failures share no base class.
+        warnings.warn(
+            f"CuPy cannot build kernels here ({error!r}), so their torch twins run instead. "
+            "It must be version 14 or later, and match torch's CUDA version.",
+            stacklevel=2,
+        )
+        return False
+    return True
 
 
 def serves(tensor: Tensor) -> bool:
     """Tell whether ``tensor`` goes to a CUDA kernel rather than to its torch twin."""
-    return tensor.is_cuda and tensor.dtype in DTYPES and _has_cupy()
+    return tensor.is_cuda and tensor.dtype in DTYPES and _cupy_works(tensor.device)
 
 
 def source(name: str, dtype: torch.dtype) -> str:

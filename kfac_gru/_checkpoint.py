@@ -83,8 +83,8 @@ def _prepare(engine: Engine, saved: dict[str, Any]) -> Callable[[], None]:
     factors, sides = _factors(engine), _sides(engine)
     _require_same(
         "a model with other blocks (compare exclude= and max_dense=)",
-        [f"{name} {entry['shape']}" for name, entry in saved["factors"].items()],
-        [f"{name} {list(factor.shape)}" for name, (factor, _) in factors.items()],
+        sorted(f"{name} {entry['shape']}" for name, entry in saved["factors"].items()),
+        sorted(f"{name} {list(factor.shape)}" for name, (factor, _) in factors.items()),
     )
     recipe = _recipe(saved["recipe"], engine.recipe)
     changes: list[tuple[object, str, Any]] = [

@@ -104,7 +104,9 @@ class Engine:
         """Average the gradients over MPI ranks. Collective."""
         require_number("weight", weight)
         if self.group.owns_gradients:
-            self._share = _replicas.average_gradients(self.group, self.parameters, weight)
+            self._share = _replicas.average_gradients(
+                self.group, self.parameters, weight, self.recorder.step
+            )
         elif self.group.size > 1 and weight != 1:
             raise ValueError("DistributedDataParallel weighs ranks equally: scale the loss instead")
 

@@ -17,7 +17,7 @@ class Preconditioner(Controls):
     """Rewrite ``.grad`` in place, so that any optimizer can step after it, as in LBANN.
 
     With the default recipe each matrix keeps the norm of its gradient, so the optimizer's rate
-    keeps its meaning. Parameters with no block keep their gradients.
+    keeps its meaning. Other gradients are only divided by ``loss_terms``.
 
     Args:
         optimizer: the one that steps afterwards. A recipe's KL clip reads its rates, and is off

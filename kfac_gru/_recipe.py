@@ -59,8 +59,9 @@ class Recipe:
     precondition_bias: bool = True
 
     factor_decay: float = 0.75
-    factor_interval: Schedule = Ramp(1, 12, 44)
-    inverse_interval: Schedule = Ramp(1, 36, 70)
+    # A prime, so that a loop which takes turns between tasks is sampled in each of them.
+    factor_interval: Schedule = Ramp(1, 13, 48)
+    inverse_interval: Schedule = Ramp(1, 39, 76)
     sample_rows: int | None = 1024
     through_time: bool = True
     max_dense: int = 2048

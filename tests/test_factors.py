@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from kfac_gru import KFAC
 from kfac_gru._block import Site
 
 from .cases import CELLS, KINDS, Case, assert_factors, assert_near
@@ -101,3 +102,21 @@ def test_sampled_rows_are_true_rows(kind, form, seed, delivered):
         distances = (torch.cat([a, g], 1)[:, None] - truth).abs().amax(2).amin(1)
         assert len(a) < len(truth)
         assert distances.max() < 1e-10 * truth.abs().max()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("layer", [torch.nn.GRU, torch.nn.LSTM, torch.nn.RNN])
+@pytest.mark.parametrize("bias", [False, True])
+def test_a_watched_stack_on_cudnn_computes_what_the_stock_one_does(layer, bias):
+    layer, x = layer(8, 8, 3, bias=bias).double().cuda(), torch.randn(5, 2, 8).double().cuda()
+    stock = layer(x)
+    optimizer = KFAC(layer)
+    torch.testing.assert_close(layer(x), stock)
+    assert optimizer.factors() == {}
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("kind", "seed"), draws(4, 4))
+def test_factors_on_a_gpu(kind, seed):
+    case = Case(kind, seed, dropout=False).to("cuda", torch.float64)
+    assert_factors(case.capture()[0], case.oracle()[2])

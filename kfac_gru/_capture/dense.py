@@ -42,7 +42,8 @@ class LinearCapture(Capture):
         site = self.site_of([weight])
         if site is None or input.layout != torch.strided or input.is_nested:
             return output
-        saved = [input.to(output.dtype)]  # Under autocast, the caller may overwrite its own copy.
+        # Where torch works on a copy of the input, the caller may overwrite the original.
+        saved = [input.to(output.dtype).contiguous()]
         return self.recorder.tap([site], [output], saved, partial(self._read, site))[0]
 
     def _read(self, site: Site, saved: Tensors, grads: Tensors) -> None:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
+from enum import IntEnum
 from functools import partial
 from typing import Any
 
@@ -36,6 +37,10 @@ class _Tap(torch.autograd.Function):
         ctx.read(ctx, grads)
         return None, None, *grads
 
+    @staticmethod
+    def jvp(ctx: Any, *tangents: Tensor | None) -> tuple[Tensor | None, ...]:
+        return tangents[2:]
+
 
 @contextmanager
 def plain_arithmetic(like: Tensor) -> Iterator[None]:
@@ -51,12 +56,21 @@ def to_device(index: NDArray[np.int64], like: Tensor) -> Tensor:
     return torch.from_numpy(index).to(like.device, non_blocking=True)
 
 
-def _reaches(node: Any) -> bool:
-    """Tell whether the running backward computes the gradient of the leaf behind ``node``."""
+class _Source(IntEnum):
+    """What a backward pass is for. A step takes its rows from the highest kind that it has seen."""
+
+    NONE = 0
+    QUERY = 1  # autograd.grad, for a penalty, a log, or gradients that are then assigned by hand.
+    GRADIENT = 2
+    CURVATURE = 3
+
+
+def _source(node: Any) -> _Source:
+    """Tell what the running backward does for the leaf behind ``node``."""
     try:
-        return bool(torch._C._will_engine_execute_node(node))
+        return _Source.GRADIENT if torch._C._will_engine_execute_node(node) else _Source.NONE
     except RuntimeError:  # torch refuses to answer for a leaf that autograd.grad asks for.
-        return True
+        return _Source.QUERY
 
 
 class Recorder:
@@ -77,8 +91,9 @@ class Recorder:
         self.layouts: dict[object, bool] = {}
         self.forbid_old_graphs = False
         self._in_curvature = False
-        self._has_curvature = False
-        self._witness: Tensor | None = None  # A weight whose .grad the rows belong to.
+        self._source = _Source.NONE
+        # A weight whose .grad the rows belong to, and that gradient's version after backward.
+        self._witness: tuple[Tensor, int] | None = None
 
     def trained_weight(self, site: Site) -> Tensor | None:
         """Return a weight of ``site`` that is being trained, if there is one."""
@@ -99,44 +114,49 @@ class Recorder:
     def _backward(
         self, weight: Tensor, node: Any, own_forward: bool, read: Reader, ctx: Any, grads: Tensors
     ) -> None:
-        if all(grad is None for grad in grads) or not _reaches(node):
+        source = _source(node)
+        if not source or all(grad is None for grad in grads):
             return
-        if not self._in_curvature:
+        if self._in_curvature:
+            source = _Source.CURVATURE
+            if self.forbid_old_graphs and not own_forward:
+                raise RuntimeError(
+                    "DistributedDataParallel allows one backward for each forward pass: "
+                    "run a forward pass of its own inside `with optimizer.curvature():`"
+                )
+        else:
             self._drop_orphans()
             engine = torch.autograd.Variable._execution_engine
             engine.queue_callback(partial(self._note_gradient, weight))
-            if self._has_curvature:
-                return
-        elif self.forbid_old_graphs and not own_forward:
-            raise RuntimeError(
-                "DistributedDataParallel allows one backward for each forward pass: "
-                "run a forward pass of its own inside `with optimizer.curvature():`"
-            )
-        elif not self._has_curvature:
+        if source > self._source:
+            self._source = source
             for site in self.sites:
                 site.clear()
-            self._has_curvature = True
-        saved = ctx.saved_tensors
-        with plain_arithmetic(weight):
-            read(saved, grads)
+        if source == self._source:
+            saved = ctx.saved_tensors
+            with plain_arithmetic(weight):
+                read(saved, grads)
 
     def _note_gradient(self, weight: Tensor) -> None:
         if weight.grad is not None:
-            self._witness = weight
+            self._witness = weight, weight.grad._version
 
     def _drop_orphans(self) -> None:
         """Drop rows whose gradients were cleared without a step, as after an overflow."""
-        if self._witness is not None and self._witness.grad is None:
-            self.clear()
+        if self._witness is not None:
+            weight, version = self._witness
+            grad = weight.grad
+            if grad is None or (grad._version != version and not grad.to_dense().any()):
+                self.clear()
 
     def gradients_cleared(self) -> None:
-        """Drop the rows, unless all of them came from a curvature loss that awaits its step."""
-        if self._witness is not None or not self._has_curvature:
+        """Drop the rows, unless none of the passes behind them has touched a ``.grad``."""
+        if self._witness is not None or self._source == _Source.GRADIENT:
             self.clear()
 
     def clear(self) -> None:
         """Drop all rows."""
-        self._witness, self._has_curvature = None, False
+        self._witness, self._source = None, _Source.NONE
         for site in self.sites:
             site.clear()
 

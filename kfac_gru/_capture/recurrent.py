@@ -76,8 +76,8 @@ class RecurrentCapture(Capture):
         sites = [self.site_of(direction) for direction in weights]
         sizes = [x.shape[1]] * len(x) if batch_sizes is None else batch_sizes
         y = outputs[0]
-        if read is None:  # Only cuDNN forbids the caller to overwrite the output.
-            y = y.detach().clone()
+        if read is None:  # Only cuDNN forbids the caller to overwrite the input and the output.
+            x, y = x.detach().clone(), y.detach().clone()
         saved = [x, y, *initial, *(tensor for direction in weights for tensor in direction)]
         backward = partial(self._backward, sites, reverse, sizes, read or self.read)
         return self.recorder.tap([site for site in sites if site], outputs, saved, backward)

@@ -53,7 +53,10 @@ class StackCapture(RecurrentCapture):
             initial = [hx[own]] if isinstance(hx, Tensor) else [state[own] for state in hx]
             tensors = flat[layer * each : (layer + 1) * each]
             state = initial[0] if isinstance(hx, Tensor) else initial
-            shared = (state, tensors, biased, 1, 0.0, train, both)
+            # Given its slice of a flat buffer with no biases, cuDNN would read the next layer's
+            # weights in their place. Copies make torch build a buffer for this layer alone.
+            passed = [t.clone() for t in tensors] if x.is_cuda and layers > 1 else tensors
+            shared = (state, passed, biased, 1, 0.0, train, both)
             outputs = (
                 self.function(x, sizes, *shared) if packed else self.function(x, *shared, False)
             )

@@ -209,6 +209,15 @@ def different_settings():
     assert "rank 1 has inverse_interval=2" in failure(lambda: build(inverse_interval=1 + RANK))
 
 
+def different_steps():
+    model, optimizer = build()
+    early = copy.deepcopy(optimizer.state_dict())
+    loops.run(model, optimizer, STEPS[:1], shard)
+    if RANK == 0:
+        optimizer.load_state_dict(early)
+    assert "on every rank" in failure(optimizer.step)
+
+
 def buffers_are_broadcast():
     model = nn.BatchNorm1d(3).to(DEVICE, torch.bfloat16)
     model.running_mean += RANK + 1

@@ -22,6 +22,7 @@ SHARED = [
 MPI_ONLY = [
     "uneven_and_empty_shards",
     "different_models",
+    "different_steps",
     "buffers_are_broadcast",
     "mirrors_and_chunks",
 ]

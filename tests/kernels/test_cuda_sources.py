@@ -2,6 +2,7 @@
 
 import ctypes
 import shutil
+import sys
 from importlib import metadata
 
 import pytest
@@ -125,3 +126,11 @@ def test_nvrtc_compiles_the_source(name, dtype):
 
     assert (status, fetch("ProgramLog")) == (0, "")
     assert f".entry {name}(" in fetch("PTX")
+
+
+def test_a_cupy_that_cannot_work_gives_way_to_the_twins(monkeypatch, tmp_path):
+    (tmp_path / "cupy.py").write_text("raise ImportError('made for another CUDA')")
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.delitem(sys.modules, "cupy", raising=False)
+    with pytest.warns(match="made for another CUDA.*torch twins"):
+        assert not _launch._cupy_works.__wrapped__(torch.device("cuda", 0))

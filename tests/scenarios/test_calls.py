@@ -100,11 +100,12 @@ def test_two_backwards_with_a_retained_graph():
     assert_same(trained(twice), trained())
 
 
-def test_a_gradient_with_respect_to_the_input_adds_no_rows():
+def test_gradients_that_are_only_looked_at_add_no_rows():
     def probe(model, words):
         x = model.embed(words)
         logits = model.head(model.norm(model.gru(x)[0]))
-        torch.autograd.grad(logits.square().sum(), x, retain_graph=True)
+        for inputs in (x, list(model.parameters())):
+            torch.autograd.grad(logits.square().sum(), inputs, retain_graph=True)
         loss_of(logits, words).backward()
 
     assert_same(trained(probe), trained(), tolerance=0)
@@ -222,3 +223,47 @@ def test_a_layer_that_is_never_called_says_so():
     with pytest.warns(match="gru.l0 has a gradient, but no call") as caught:
         loops.assert_learns(trained(bypass, steps=80))
     assert len(caught) == 1
+
+
+@pytest.mark.parametrize("autocast", [False, True])
+def test_in_place_residuals(autocast):
+    def train(add):
+        def backward(model, words):
+            with torch.autocast("cpu", enabled=autocast):
+                x = model["embed"](words)
+                y = model["gru"](add(x, model["gru"](x)[0]))[0]
+                add(y, model["inner"](y)).float().square().mean().backward()
+
+        torch.manual_seed(0)
+        layers = {
+            "embed": nn.Embedding(7, 4),
+            "gru": nn.GRU(4, 4, batch_first=True),
+            "inner": nn.Linear(4, 4),
+        }
+        model = nn.ModuleDict(layers)
+        return loops.run(model, KFAC(model), range(3), backward)
+
+    assert_same(train(torch.Tensor.add_), train(lambda a, b: a.clone().add_(b)), 1e-6)
+
+
+@pytest.mark.parametrize("tasks", [2, 3, 4, 6])
+def test_heads_that_take_turns_all_get_fresh_factors(tasks):
+    heads = nn.ModuleList(nn.Linear(2, 1) for _ in range(tasks))
+    optimizer = KFAC(heads)
+    for step in range(200):
+        if step == 100:
+            before = optimizer.factors()
+        heads[step % tasks](torch.randn(4, 2)).sum().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    assert not any(torch.equal(a, optimizer.factors()[name].A) for name, (a, _) in before.items())
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_forward_mode_differentiation():
+    layer, x, direction = nn.Linear(3, 2), torch.randn(4, 3), torch.randn(4, 3)
+    optimizer, dual = KFAC(layer), torch.autograd.forward_ad
+    with dual.dual_level():
+        tangent = dual.unpack_dual(layer(dual.make_dual(x, direction))).tangent
+    torch.testing.assert_close(tangent, direction @ layer.weight.T)
+    assert optimizer.factors() == {}

@@ -66,6 +66,9 @@ def test_add_param_group_equals_having_the_group_from_the_start():
         {"params": [p for n, p in model.named_parameters() if "gru" not in n]}
     )
     assert_same(run(model, optimizer), trained())
+    rebuilt = KFAC(model, params=[{"params": group["params"]} for group in optimizer.param_groups])
+    rebuilt.load_state_dict(optimizer.state_dict())
+    loops.assert_identical(rebuilt.factors(), optimizer.factors())
 
 
 def test_a_parameter_outside_the_model():

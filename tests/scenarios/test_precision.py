@@ -9,7 +9,7 @@ from .. import loops
 from ..loops import assert_same, loss_of
 
 
-def train_scaled(device, recipe, enabled, overflow=(), clip=False, clear=None, autocast=None):
+def train_scaled(device, recipe, enabled, overflow=(), clip=False, clear="", autocast=None):
     model = loops.new_model(dtype=torch.float32 if autocast else torch.float64).to(device)
     scaler = torch.amp.GradScaler(device, init_scale=256.0, growth_interval=7, enabled=enabled)
     optimizer = KFAC(model, recipe=recipe, scaler=scaler if recipe == "natural" else None)
@@ -24,13 +24,13 @@ def train_scaled(device, recipe, enabled, overflow=(), clip=False, clear=None, a
                 torch.nn.utils.clip_grad_norm_(model.parameters(), 0.3)
             scaler.step(optimizer)
             scaler.update()
-            (model if clear == "model" else optimizer).zero_grad()
+            (model if clear.startswith("model") else optimizer).zero_grad("in place" not in clear)
     return model, optimizer
 
 
 @pytest.mark.parametrize("recipe", ["default", "natural"])
 @pytest.mark.parametrize("clip", [False, True])
-@pytest.mark.parametrize("clear", ["optimizer", "model"])
+@pytest.mark.parametrize("clear", ["optimizer", "model", "model, in place"])
 def test_a_changing_scale_with_overflows_equals_no_scaling(device, recipe, clip, clear):
     scaled, _ = train_scaled(device, recipe, True, (0, 3, 20), clip, clear)
     assert_same(scaled, train_scaled(device, recipe, False, clip=clip)[0])
