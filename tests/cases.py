@@ -80,9 +80,13 @@ class Case:
             rng.shuffle(lengths)
         self.lengths = torch.tensor(sorted(lengths)[::-1] if self.form == "sorted" else lengths)
         self.x = torch.randn(steps, batch, layer.input_size, dtype=torch.float64)
+        scale = 0.3 if kind.endswith("variant") else 1.0  # As for their weights.
+        self.x *= scale
         count = 1 if self.is_cell else len(layer._all_weights)
         widths = [getattr(layer, "proj_size", 0) or hidden, hidden][: 1 + kind.startswith("lstm")]
-        self.initial = [torch.randn(count, batch, w).double() * self.given_state for w in widths]
+        self.initial = [
+            torch.randn(count, batch, w).double() * self.given_state * scale for w in widths
+        ]
 
     def to(self, device, dtype):
         """Round the case to a type. The oracle goes on in float64 from the rounded values."""

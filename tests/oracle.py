@@ -53,8 +53,7 @@ def gru_step(product, x, state, config):
         n = new(product("Wh", x) + r * product("Rh", h))
     else:
         n = new(product("Wh", x) + product("Rh", r * h))
-    i = 1 - i if getattr(config, "flip_z", False) else i
-    return [(1 - i) * n + i * h]
+    return [i * n + (1 - i) * h if getattr(config, "flip_z", False) else (1 - i) * n + i * h]
 
 
 def lstm_step(product, x, state, config):

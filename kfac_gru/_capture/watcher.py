@@ -95,7 +95,8 @@ class Watcher:
 def _hook(watcher: "weakref.ref[Watcher]") -> list[Any]:
     def find(module: nn.Module) -> Capture | None:
         alive = watcher()
-        if alive is None or torch.compiler.is_exporting():
+        # In torch 2.11, is_exporting() is also true under torch.compile.
+        if alive is None or torch.compiler._is_exporting_flag:
             return None
         return alive.captures.get(module)
 

@@ -209,9 +209,10 @@ def test_function_transforms_pass_through():
 
 def test_a_step_without_statistics_runs_the_stock_model():
     model = loops.new_model()
+    stock = type(model.head(torch.randn(8).double()).grad_fn)
     optimizer = KFAC(model, factor_interval=5)
     loops.run(model, optimizer, range(1))
-    assert not nn.modules.module._global_forward_pre_hooks
+    assert type(model.head(torch.randn(8).double()).grad_fn) is stock
     assert not nn.modules.module._global_forward_hooks
 
 
@@ -267,3 +268,12 @@ def test_forward_mode_differentiation():
         tangent = dual.unpack_dual(layer(dual.make_dual(x, direction))).tangent
     torch.testing.assert_close(tangent, direction @ layer.weight.T)
     assert optimizer.factors() == {}
+
+
+def test_torch_compile_first_meets_a_step_without_statistics():
+    torch._dynamo.reset()
+    model = loops.new_model()
+    optimizer = KFAC(model, factor_interval=5)
+    loops.run(model, optimizer, range(1))
+    loops.run(torch.compile(model, backend="aot_eager"), optimizer, range(1, 30))
+    assert_same(model, trained(factor_interval=5))
