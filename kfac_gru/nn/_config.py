@@ -57,9 +57,11 @@ class _Config:
         require_count("batch", batch)
         values = 0
         for layer in range(self.num_layers):
-            kept = (self._kept_per_unit() + 1) * self.hidden_size  # One more for K-FAC's copy of h.
+            width = self._input_width(layer)
+            copies = width + self.hidden_size  # K-FAC's own, of the input and of h.
+            kept = self._kept_per_unit() * self.hidden_size + copies
             masks = 2 if layer and self.dropout else 1
-            values += masks * self._input_width(layer) + len(self._directions(layer)) * kept
+            values += masks * width + len(self._directions(layer)) * kept
         states = self.num_layers * len(self._directions(0)) * self.hidden_size
         itemsize = (self.dtype or torch.get_default_dtype()).itemsize
         return (length * values + states) * batch * itemsize
