@@ -1,11 +1,11 @@
 """The model and the step that the benchmarks time."""
 
-import resource
 import sys
 import time
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
 from multiprocessing import get_context
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -76,8 +76,8 @@ def _peak_here(shape: Shape, kfac: bool) -> int:
     def peak() -> int:
         if DEVICE.type == "cuda":
             return torch.cuda.max_memory_allocated()
-        usage = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-        return usage if sys.platform == "darwin" else usage * 1024
+        # Linux only. getrusage would report the parent's peak, which a new process inherits.
+        return 1024 * int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0])
 
     Run(Shape(2, 2, 2), True).seconds(1)  # Libraries load before the baseline is taken.
     before = peak()
