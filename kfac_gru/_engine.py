@@ -55,7 +55,7 @@ class Engine:
         self.recorder = Recorder(recipe, capture)
         self.watcher = Watcher()
         self.group = _replicas.connect(model, comm)
-        self.recorder.forbid_old_graphs = _replicas.find_ddp(model) is not None
+        self.recorder.has_ddp = _replicas.find_ddp(model) is not None
         self.placement, self.share_preconditioning = placement, share_preconditioning
         self.scaler, self.loss_terms = scaler, loss_terms
         self.parameters: list[Tensor] = []

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
+from torch.nn.parallel import DistributedDataParallel
 
 from .._block import Site
 from .._recipe import Recipe
@@ -80,7 +81,7 @@ class Recorder:
         path: the capture path that the user asked for.
         layouts: for each cuDNN configuration checked so far, whether its layout held.
         trained: the parameters that the optimizer owns.
-        forbid_old_graphs: whether a curvature backward needs a forward pass of its own.
+        has_ddp: whether the optimizer was given a DistributedDataParallel model.
     """
 
     def __init__(self, recipe: Recipe, path: str) -> None:
@@ -89,7 +90,7 @@ class Recorder:
         self.sites: list[Site] = []
         self.trained: set[Tensor] = set()
         self.layouts: dict[object, bool] = {}
-        self.forbid_old_graphs = False
+        self.has_ddp = False
         self._in_curvature = False
         self._source = _Source.NONE
         # A weight whose .grad the rows belong to, and that gradient's version after backward.
@@ -107,6 +108,13 @@ class Recorder:
         weight = next((w for w in map(self.trained_weight, sites) if w is not None), None)
         if weight is None or not outputs[0].numel() or not outputs[0].requires_grad:
             return tuple(outputs)
+        ddp = DistributedDataParallel._get_active_ddp_module()
+        if ddp is not None and not self.has_ddp and ddp.process_group.size() > 1:
+            raise RuntimeError(
+                "the optimizer does not know the model's DistributedDataParallel wrapper, so the "
+                "replicas would drift apart: wrap the model first, then write KFAC(wrapped). "
+                "Under Lightning, that is KFAC(self.trainer.model)"
+            )
         node = torch.autograd.graph.get_gradient_edge(weight).node
         backward = partial(self._backward, weight, node, self._in_curvature, read)
         return tuple(_Tap.apply(backward, saved, *outputs))  # type: ignore[no-untyped-call]
@@ -119,7 +127,7 @@ class Recorder:
             return
         if self._in_curvature:
             source = _Source.CURVATURE
-            if self.forbid_old_graphs and not own_forward:
+            if self.has_ddp and not own_forward:
                 raise RuntimeError(
                     "DistributedDataParallel allows one backward for each forward pass: "
                     "run a forward pass of its own inside `with optimizer.curvature():`"

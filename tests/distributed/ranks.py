@@ -205,6 +205,12 @@ def different_models():
     assert "rank 1 has gru.weight_ih_l0 (27, 4)" in message, message
 
 
+def wrapped_too_late():
+    model = loops.new_model().to(DEVICE)
+    optimizer, wrapped = KFAC(model), nn.parallel.DistributedDataParallel(model)
+    assert "write KFAC(wrapped)" in failure(lambda: loops.run(wrapped, optimizer, STEPS, shard))
+
+
 def different_settings():
     assert "rank 1 has inverse_interval=2" in failure(lambda: build(inverse_interval=1 + RANK))
 

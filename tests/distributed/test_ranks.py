@@ -49,6 +49,7 @@ def run_checks(backend, size, device, folder, checks):
 def test_worlds_in_turn_each_resuming_the_last(backend, sizes, device, tmp_path):
     for size in sizes:
         checks = SHARED + MPI_ONLY * (backend == "mpi") + ["every_layer_kind"] * (size == 2)
+        checks += ["wrapped_too_late"] * (backend == "ddp")
         checks += ["resume_another_worlds_checkpoint"] * (size != sizes[0])
         status, missing, output = run_checks(backend, size, device, tmp_path / str(size), checks)
         assert (status, missing) == (0, []), output
