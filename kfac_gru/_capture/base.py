@@ -52,8 +52,9 @@ class Capture(ABC):
         """Return what :attr:`function` returns, tapped for the backward pass."""
 
     def site_of(self, weights: Sequence[Tensor | None]) -> Site | None:
-        """Find the site by the weights that a call really uses."""
-        return next((self._site_of[w] for w in weights if w in self._site_of), None)
+        """Find the site by the weights that a call really uses, unless it is frozen."""
+        site = next((self._site_of[w] for w in weights if w in self._site_of), None)
+        return None if site is None or self.recorder.trained_weight(site) is None else site
 
     def add_site(
         self,

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from .._block import Site
 from .base import Capture, Matrix
-from .recorder import Tensors, to_device
+from .recorder import Tensors
 
 
 class ConvCapture(Capture):
@@ -54,15 +54,10 @@ class ConvCapture(Capture):
         assert dy is not None
         if x.dim() == len(self._kernel) + 1:
             x, dy = x.unsqueeze(0), dy.unsqueeze(0)
-        a = _patches(x, self._kernel, stride, padding, dilation)
-        g = dy.movedim(1, -1)
-        positions = g.shape[:-1]
-        chosen = self.recorder.choose(site, positions.numel())
-        if chosen is not None:
-            places = tuple(to_device(part, g) for part in np.unravel_index(chosen, positions))
-            a, g = a[places], g[places]
-        shape = (g.shape[:-1].numel(), self._groups, -1)
-        site.add({"a": a.reshape(shape), "g": g.reshape(shape)}, positions.numel(), "direct")
+        patches = _patches(x, self._kernel, stride, padding, dilation)
+        a, g, total = self.recorder.sample(site, patches, dy.movedim(1, -1))
+        shape = (len(g), self._groups, -1)
+        site.add({"a": a.reshape(shape), "g": g.reshape(shape)}, total, "direct")
 
 
 def _patches(x: Tensor, kernel: Sequence[int], stride: Any, padding: Any, dilation: Any) -> Tensor:

@@ -4,27 +4,15 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
 from .._block import Site
 from .base import Capture, Matrix
-from .recorder import Recorder, Tensors, to_device
+from .recorder import Tensors
 
 _MATRIX = Matrix("weight", "bias", ("",), ("a", (0,)), ("g", (0,)))
-
-
-def _sample(recorder: Recorder, site: Site, a: Tensor, g: Tensor) -> tuple[Tensor, Tensor, int]:
-    """Flatten ``[..., width]`` tensors to the sampled rows, and count all rows."""
-    a, g = torch.atleast_2d(a, g)
-    total = g.shape[:-1].numel()
-    chosen = recorder.choose(site, total)
-    if chosen is not None:
-        places = tuple(to_device(part, g) for part in np.unravel_index(chosen, g.shape[:-1]))
-        a, g = a[places], g[places]
-    return a.flatten(0, -2), g.flatten(0, -2), total
 
 
 class LinearCapture(Capture):
@@ -50,7 +38,7 @@ class LinearCapture(Capture):
         (x,), (dy,) = saved, grads
         assert x is not None
         assert dy is not None
-        a, g, total = _sample(self.recorder, site, x, dy)
+        a, g, total = self.recorder.sample(site, *torch.atleast_2d(x, dy))
         site.add({"a": a.unsqueeze(1), "g": g.unsqueeze(1)}, total, "direct")
 
 
@@ -77,7 +65,7 @@ class EmbeddingCapture(Capture):
         (words,), (dy,) = saved, grads
         assert words is not None
         assert dy is not None
-        a, g, total = _sample(self.recorder, site, words.unsqueeze(-1), dy)
+        a, g, total = self.recorder.sample(site, *torch.atleast_2d(words.unsqueeze(-1), dy))
         if padding is not None:
             g = g.masked_fill(a == padding, 0)
         site.add({"a": a[:, 0], "g": g.unsqueeze(1)}, total, "direct")

@@ -74,6 +74,8 @@ class RecurrentCapture(Capture):
         States are ``[directions, batch, width]``; ``weights`` and ``reverse`` go by direction.
         """
         sites = [self.site_of(direction) for direction in weights]
+        if not any(sites):
+            return tuple(outputs)
         sizes = [x.shape[1]] * len(x) if batch_sizes is None else batch_sizes
         y = outputs[0]
         if read is None:  # Only cuDNN forbids the caller to overwrite the input and the output.
