@@ -2,10 +2,15 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor
+
+from kfac_gru.distributed import local_device
+from kfac_gru.distributed._mpi import MPICommunicator
+from kfac_gru.distributed._replicas import average_gradients
 
 from ._errors import SetupError
 
@@ -60,18 +65,13 @@ class Ranks:
             self.comm.Barrier()
 
     def average_gradients(self, parameters: Sequence[Tensor]) -> None:
-        """Average the gradients in one allreduce through the host; a missing one counts as 0."""
-        if self.size == 1:
-            return
-        trained = [p for p in parameters if p.requires_grad]
-        grads = [torch.zeros_like(p) if p.grad is None else p.grad for p in trained]
-        local = torch.cat([grad.flatten() for grad in grads])
-        host = local.to("cpu", torch.promote_types(local.dtype, torch.float32))
-        total = torch.empty_like(host)
-        self.comm.Allreduce(host.numpy(), total.numpy())
-        means = total.to(local.device).div_(self.size).split([p.numel() for p in trained])
-        for parameter, grad, mean in zip(trained, grads, means, strict=True):
-            parameter.grad = grad.copy_(mean.view_as(grad))
+        """Average a rival's gradients with the very code that K-FAC uses."""
+        if self.size > 1:
+            average_gradients(self._group, parameters, weight=1.0, step=0)
+
+    @cached_property
+    def _group(self) -> MPICommunicator:
+        return MPICommunicator(self.comm)
 
 
 def choose_device(device: str | torch.device | None, comm: Any) -> torch.device:
@@ -89,6 +89,4 @@ def choose_device(device: str | torch.device | None, comm: Any) -> torch.device:
         return torch.device("cpu")
     if comm is None:
         return torch.device("cuda", torch.cuda.current_device())
-    from kfac_gru.distributed import local_device
-
     return local_device(comm)
