@@ -1,13 +1,13 @@
 """Keep the copies of a model identical: the same start, and the same gradients."""
 
 from collections.abc import Sequence
-from itertools import zip_longest
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
+from .._checks import first_difference
 from ._communicator import Communicator
 from ._mpi import MPICommunicator
 from ._torch import TorchCommunicator
@@ -43,12 +43,11 @@ def synchronize(group: Communicator, tensors: dict[str, Tensor], settings: Seque
 def _require_equal(group: Communicator, lines: list[str]) -> None:
     first, *others = group.gather_objects(lines)
     for rank, other in enumerate(others, 1):
-        for ours, theirs in zip_longest(first, other, fillvalue="nothing more"):
-            if ours != theirs:
-                raise ValueError(
-                    "the model or its settings differ between ranks: "
-                    f"rank 0 has {ours}, where rank {rank} has {theirs}"
-                )
+        if pair := first_difference(first, other):
+            raise ValueError(
+                "the model or its settings differ between ranks: "
+                f"rank 0 has {pair[0]}, where rank {rank} has {pair[1]}"
+            )
 
 
 def average_gradients(

@@ -7,6 +7,7 @@ from typing import Any
 from torch import Tensor
 
 from ._block import Side
+from ._checks import first_difference
 from ._engine import Engine
 from ._factor import Factor, real_type
 from ._recipe import Ramp, Recipe
@@ -121,9 +122,10 @@ def restore(value: Any, parameter: Tensor) -> Any:
 
 
 def _require_same(other: str, saved: list[str], ours: list[str]) -> None:
-    for there, here in zip([*saved, "nothing more"], [*ours, "nothing more"], strict=False):
-        if there != here:
-            raise ValueError(f"this is the state of {other}: it has {there}, where this has {here}")
+    if pair := first_difference(saved, ours):
+        raise ValueError(
+            f"this is the state of {other}: it has {pair[0]}, where this has {pair[1]}"
+        )
 
 
 def _recipe(saved: dict[str, Any], current: Recipe) -> Recipe:
