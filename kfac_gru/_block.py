@@ -8,6 +8,9 @@ from torch import Tensor
 
 from ._factor import Factor
 
+#: A gate passes on part of a signal, sets how long the state lasts, or proposes the new state.
+Role = Literal["filter", "memory", "candidate", "plain"]
+
 
 class Factors(NamedTuple):
     """Undamped running averages for one matrix. A diagonal factor is the vector of its diagonal."""
@@ -48,8 +51,10 @@ class Block:
     gradients: Side
     #: Whether the input is the layer's own previous state.
     feedback: bool = False
-    #: The size of a normalized update, set together with the roots.
-    gain: float | None = None
+    #: The size of an update, for the block or for each gate. It is set together with the roots.
+    gain: float | Tensor | None = None
+    #: For each matrix of a recurrent block, what its gate does.
+    roles: tuple[Role, ...] = ()
 
     def join(self, values: dict[Tensor, Tensor]) -> Tensor:
         """Arrange the values of weight and bias as ``[gates, outputs, inputs + bias]``.

@@ -12,7 +12,7 @@ from ._engine import Engine
 from ._factor import Factor, real_type
 from ._recipe import Ramp, Recipe
 
-VERSION = 1
+VERSION = 2  # It only adds to version 1, whose states therefore load as they are.
 _FUNCTION = "function"  # Stands for a schedule that is the user's code.
 
 
@@ -95,7 +95,10 @@ def _prepare(engine: Engine, saved: dict[str, Any]) -> Callable[[], None]:
         (engine, "next_factors", saved["next_factors"]),
         (engine, "next_roots", saved["next_roots"]),
         (engine.guard, "skipped", saved["skipped"]),
-        *((block, "gain", saved["gains"][block.names[0]]) for block in engine.blocks),
+        *(
+            (block, "gain", restore(saved["gains"][block.names[0]], block.weight))
+            for block in engine.blocks
+        ),
     ]
     for name, (factor, weight) in factors.items():
         for part in ("average", "seen"):

@@ -2,14 +2,14 @@
 
 import logging
 import warnings
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager
 from time import perf_counter
 from typing import Any
 
 from torch import Tensor, nn
 
-from . import _averaging, _normalized, _report
+from . import _averaging, _gains, _report
 from ._block import Block, Site
 from ._capture.recorder import Recorder, plain_arithmetic
 from ._capture.watcher import Watcher
@@ -23,6 +23,10 @@ from .distributed import _replicas
 from .distributed._placement import PLACEMENTS, assign
 
 _LOG = logging.getLogger("kfac_gru")
+_GAINS: dict[str, Callable[[Block], float | Tensor]] = {
+    "adaptive": _gains.by_gate,
+    "normalized": _gains.uniform,
+}
 
 
 class Engine:
@@ -172,8 +176,9 @@ class Engine:
             start = perf_counter()
             _averaging.agree(sites, self.group)
             refresh(sites, self.recipe, step, self.group, self.placement)
-            for block in (block for site in sites for block in site.blocks):
-                block.gain = _normalized.gain(block)
+            if gain := _GAINS.get(self.recipe.update):
+                for block in (block for site in sites for block in site.blocks):
+                    block.gain = gain(block)
             self.next_roots = step + int(self.recipe._at("inverse_interval", step))
             self.seconds["roots"] += perf_counter() - start
             _report.log_roots(_LOG, self)

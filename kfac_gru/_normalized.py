@@ -1,7 +1,7 @@
-"""The default update: preconditioned momentum, scaled to a size that the rate alone sets.
+"""The ``"normalized"`` update: preconditioned momentum, at a size that the rate alone sets.
 
-``docs/recipes.md`` gives the rule and its reasons. Checkpoints resume with these constants, so a
-change to one needs a new field in the recipe.
+``docs/recipes.md`` gives the rule and its reasons. Checkpoints resume with these constants, so they
+cannot change in place.
 """
 
 import math
@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from ._block import Block
-from ._factor import diagonal
+from ._gains import uniform
 from ._guard import Flag
 from ._state import State, buffer
 
@@ -20,45 +20,37 @@ _FADE = 0.1  # Below this part of the running norm, the step shrinks with the gr
 _ROW_DECAY = 0.9
 
 
-def gain(block: Block) -> float:
-    """Return the RMS of a block's update at a rate of 1. The numbers were fitted by search."""
-    if block.kind == "embedding":
-        return 2.6
-    outputs, inputs = len(block.weight) // len(block.names), block.weight[0].numel()
-    if block.feedback:
-        return 1.05 * math.pow(64 / inputs, 0.4)
-    shape = math.pow(16 / inputs * min(1, 128 / inputs), 0.25) * math.cbrt(min(1, outputs / 64))
-    weakness = 0.3 / (_variance(block) + 0.01)  # Weak inputs need large weights.
-    if block.kind == "recurrent":
-        return 1.6 * shape * math.pow(weakness, 2 / 3)
-    return 1.2 * shape * math.pow(weakness, 0.2)
+def gate_norms(matrices: Tensor) -> Tensor:
+    """Return the norms ``[gates, 1, 1]``."""
+    norms: Tensor = torch.linalg.vector_norm(matrices, dim=(1, 2), keepdim=True)
+    return norms
 
 
-def _variance(block: Block) -> float:
-    """Return the mean variance of a block's inputs. A little of their mean counts too."""
-    a = block.inputs.factor.average
-    if a is None:
-        return 1.0
-    squares = diagonal(a)[:, : block.weight[0].numel()]
-    if block.bias is not None and a.dim() == 3:
-        squares = squares - 0.95 * a[:, -1, :-1].square()
-    return max(0.0, float(squares.mean()))
+def follow_level(norm: Tensor, level: Tensor, spike: float) -> tuple[Tensor, Tensor, Tensor]:
+    """Return the new running norm, the factor that clips a spike, and the one that fades a lull."""
+    level = level.where(level > 0, norm)
+    kept = torch.minimum(norm, spike * level)
+    clips = (kept / norm).nan_to_num_(0)
+    fades = (norm / (_FADE * level)).nan_to_num_(0).clamp_max_(1)
+    return level.lerp_(kept, norm.sign().mul_(1 - _LEVEL_DECAY)), clips, fades
+
+
+def table_scale(direction: Tensor, grad: Tensor) -> Tensor:
+    """Return the factor that gives an embedding an RMS of 1 over the words in the batch."""
+    norm = gate_norms(direction).clamp_min_(math.sqrt(torch.finfo(direction.dtype).tiny))
+    return grad.any(2).sum().to(norm).mul_(direction.shape[2]).sqrt_() / norm
 
 
 def look_ahead(
     grads: dict[Block, Tensor], momenta: dict[Block, float], state: State, live: Flag
 ) -> tuple[dict[Block, Tensor], dict[Block, Tensor]]:
     """Return each block's Nesterov momentum, and for each gate the part of a full step to take."""
-    norms = [torch.linalg.vector_norm(grad, dim=(1, 2), keepdim=True) for grad in grads.values()]
+    norms = [gate_norms(grad) for grad in grads.values()]
     levels = [
         buffer(state[block.weight], "level", n) for block, n in zip(grads, norms, strict=True)
     ]
     norm, level = (torch.cat([part.to(norms[0]) for part in parts]) for parts in (norms, levels))
-    level = level.where(level > 0, norm)
-    kept = torch.minimum(norm, _SPIKE * level)
-    clips = (kept / norm).nan_to_num_(0)
-    fades = (norm / (_FADE * level)).nan_to_num_(0).clamp_max_(1)
-    level.lerp_(kept, norm.sign().mul_(1 - _LEVEL_DECAY))
+    level, clips, fades = follow_level(norm, level, _SPIKE)
 
     gates = [len(grad) for grad in grads.values()]
     ahead = {}
@@ -77,22 +69,14 @@ def rescale(
     block: Block, direction: Tensor, grad: Tensor, fade: Tensor, state: State, live: Flag
 ) -> Tensor:
     """Even out the rows of ``direction``, and give each gate the RMS ``fade · gain``."""
-    rows = torch.linalg.vector_norm(direction, dim=2, keepdim=True)
-    tiny = torch.finfo(rows.dtype).tiny
+    size = fade.to(direction) * (uniform(block) if block.gain is None else block.gain)
+    if block.kind == "embedding":
+        return direction * (table_scale(direction, grad) * size)
     _, height, width = direction.shape
-    size = (block.gain or gain(block)) * math.sqrt(width)
-    if block.kind == "embedding":  # Only the words in the batch count, however large the table.
-        weights = grad.any(2).sum().to(rows).sqrt() / _norm(rows, tiny)
-    else:
-        square = buffer(state[block.weight], "rows", rows)
-        square.lerp_(rows * rows, (1 - _ROW_DECAY) * live)
-        floor = square.sum(1, keepdim=True).clamp_min_(1e3 * height * tiny)
-        weights = square.add(floor, alpha=1e-3 / height).rsqrt_()
-        weights.div_(_norm(rows.mul_(weights), 1e-12))  # These rows are of order one.
-        size *= math.sqrt(height)
-    return direction * weights.mul_(fade.to(rows) * size)
-
-
-def _norm(rows: Tensor, tiny: float) -> Tensor:
-    norms: Tensor = torch.linalg.vector_norm(rows, dim=1, keepdim=True)
-    return norms.clamp_min_(math.sqrt(tiny))
+    rows: Tensor = torch.linalg.vector_norm(direction, dim=2, keepdim=True)
+    square = buffer(state[block.weight], "rows", rows)
+    square.lerp_(rows * rows, (1 - _ROW_DECAY) * live)
+    floor = square.sum(1, keepdim=True).clamp_min_(1e3 * height * torch.finfo(rows.dtype).tiny)
+    weights = square.add(floor, alpha=1e-3 / height).rsqrt_()
+    weights.div_(gate_norms(rows.mul_(weights)).clamp_min_(1e-6))  # These rows are of order one.
+    return direction * weights.mul_(size * math.sqrt(height * width))

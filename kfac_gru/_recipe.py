@@ -43,14 +43,14 @@ class Recipe:
     """
 
     lr: float = 0.01
-    momentum: float = 0.83
-    update: Literal["normalized", "natural"] = "normalized"
+    momentum: float = 0.78
+    update: Literal["adaptive", "normalized", "natural"] = "adaptive"
     kl_clip: float | None = None
     recurrent_rate: float = 1.0
     fallback_rate: float = 1.0
-    anneal_steps: int | None = 100
+    anneal_steps: int | None = 150
 
-    input_damping: Schedule = 0.003
+    input_damping: Schedule = 0.01
     gradient_damping: Schedule = 0.01
     pi_damping: bool = False
     input_power: float = 0.5
@@ -67,7 +67,7 @@ class Recipe:
     max_dense: int = 2048
 
     def __post_init__(self) -> None:
-        require_choice("update", self.update, ("normalized", "natural"))
+        require_choice("update", self.update, ("adaptive", "normalized", "natural"))
         require_choice("method", self.method, ("auto", "cholesky", "eigh", "products"))
         for name in ("lr", "recurrent_rate", "fallback_rate"):
             require_number(name, getattr(self, name))
@@ -117,7 +117,7 @@ class Recipe:
     @property
     def _relative(self) -> bool:
         """Whether only the shapes of the factors matter, and not their scales."""
-        return self.update == "normalized"
+        return self.update != "natural"
 
 
 def resolve(recipe: str | Recipe, changes: dict[str, Any]) -> Recipe:

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from . import _normalized
+from . import _adaptive, _normalized
 from ._block import Block
 from ._engine import Engine
 from ._factor import flush_tiny
@@ -17,7 +17,7 @@ from ._state import State, buffer
 Groups = dict[Tensor, dict[str, Any]]
 
 _SQUARE_DECAY = 0.99
-_FLUSH_INTERVAL = 32  # Steps between the removals of momentum that is about to turn denormal.
+_FLUSH_INTERVAL = 32  # Steps between the removals of state that is about to turn denormal.
 
 
 def _split(recipe: Recipe, block: Block, matrices: Tensor, grads: Gradients) -> Gradients:
@@ -32,10 +32,7 @@ def directions(engine: Engine, grads: Gradients, rates: dict[Tensor, Any]) -> Gr
     found: Gradients = {}
     for block, result in engine.precondition(plain).items():
         if recipe._relative:
-            before, after = (
-                torch.linalg.vector_norm(m, dim=(1, 2), keepdim=True)
-                for m in (plain[block], result)
-            )
+            before, after = map(_normalized.gate_norms, (plain[block], result))
             result = result * (before / after).nan_to_num_(0, 0)
         found |= _split(recipe, block, result, grads)
     if recipe.kl_clip is None or not rates.keys() & found.keys():
@@ -61,11 +58,10 @@ def _sized(engine: Engine, checked: Checked, groups: Groups, state: State) -> Gr
     found: Gradients = {}
     if grads:
         momenta = {block: groups[block.weight]["momentum"] for block in grads}
-        ahead, fades = _normalized.look_ahead(grads, momenta, state, checked.live)
+        rule = _adaptive if engine.recipe.update == "adaptive" else _normalized
+        ahead, paces = rule.look_ahead(grads, momenta, state, checked.live)
         for block, result in engine.precondition(ahead).items():
-            result = _normalized.rescale(
-                block, result, grads[block], fades[block], state, checked.live
-            )
+            result = rule.rescale(block, result, grads[block], paces[block], state, checked.live)
             found |= _split(engine.recipe, block, result, checked.grads)
     return found
 
@@ -83,7 +79,7 @@ def _adam(grad: Tensor, beta: float, saved: dict[str, Tensor], live: Flag) -> Te
 def step(engine: Engine, checked: Checked, groups: Groups, state: State) -> None:
     """Move every parameter that has a gradient."""
     recipe, done = engine.recipe, engine.recorder.step - 1
-    found = (_sized if recipe.update == "normalized" else _natural)(engine, checked, groups, state)
+    found = (_sized if recipe._relative else _natural)(engine, checked, groups, state)
     pace = checked.moving * recipe._annealing(done)
     for parameter, grad in checked.grads.items():
         group = groups[parameter]
@@ -102,3 +98,6 @@ def step(engine: Engine, checked: Checked, groups: Groups, state: State) -> None
             saved |= {
                 name: flush_tiny(saved[name]) for name in ("momentum", "mean") if name in saved
             }
+            if "squares" in saved:
+                tiny = torch.finfo(saved["squares"].dtype).tiny
+                saved["squares"] = torch.nn.functional.hardshrink(saved["squares"], 1e3 * tiny)

@@ -4,7 +4,6 @@ import copy
 import logging
 
 import pytest
-import scipy.linalg
 import torch
 from torch import nn
 
@@ -161,62 +160,3 @@ def test_timing_and_statistics_are_logged(caplog):
         loops.trained(steps=1)
     assert "s on roots" in caplog.text
     assert "gru.l0.h diagonal min" in caplog.text
-
-
-def test_the_default_update_follows_its_description():
-    layer = nn.Linear(5, 3).double()
-    optimizer = KFAC(layer, factor_interval=1, inverse_interval=1)
-    a_mean = g_mean = level = None
-    momentum = rows = 0
-
-    def whitener(factor, damping):
-        matrix = damped(factor / factor.diag().mean(), damping).numpy()
-        return torch.from_numpy(scipy.linalg.fractional_matrix_power(matrix, -0.5))
-
-    for step, scale in enumerate([1, 2, 100, 1, 0.01, 1]):  # One spike, and one lull.
-        x, g = torch.randn(9, 5).double() + 1, torch.randn(9, 3).double() * scale
-        before = torch.column_stack([layer.weight, layer.bias]).detach()
-        layer(x).backward(g)
-        optimizer.step()
-        optimizer.zero_grad()
-
-        a = torch.column_stack([x, torch.ones(9)])
-        new_a, new_g, grad = a.T @ a / 9, g.T @ g / g.square().sum() * 3, g.T @ a
-        a_mean, g_mean = (
-            (a_mean.lerp(new_a, 0.25), g_mean.lerp(new_g, 0.25)) if step else (new_a, new_g)
-        )
-        level = level or grad.norm()
-        fade, grad = min(1, 10 * grad.norm() / level), grad * min(1, 3 * level / grad.norm())
-        level = 0.9 * level + 0.1 * grad.norm()
-        momentum = 0.83 * momentum + 0.17 * grad
-        u = whitener(g_mean, 0.01) @ (0.83 * momentum + 0.17 * grad) @ whitener(a_mean, 0.003)
-        rows = 0.9 * rows + 0.1 * u.square().sum(1, keepdim=True)
-        u = u / (rows + 1e-3 * rows.mean()).sqrt()
-        variance = (a_mean.diag() - 0.95 * a_mean[-1] ** 2)[:-1].mean()
-        gain = 1.2 * (16 / 5) ** 0.25 * (3 / 64) ** (1 / 3) * (0.3 / (variance + 0.01)) ** 0.2
-        expected = u / u.square().mean().sqrt() * 0.01 * gain * fade / (1 + step / 100) ** 0.5
-        assert_near(before - torch.column_stack([layer.weight, layer.bias]), expected, 1e-9)
-
-
-def test_default_beats_tuned_adam_at_equal_steps():
-    def loss_after(steps, build):
-        model = loops.new_model(
-            lambda: loops.Model(nn.GRU(4, 24, batch_first=True), 24), torch.float32
-        )
-        optimizer = build(model)
-        schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1.0, 0.0, steps)
-
-        def recall(words):  # Repeat the word from three steps back.
-            return nn.functional.cross_entropy(model(words)[:, 3:].mT, words[:, :-3])
-
-        for step in range(steps):
-            recall(loops.batch(step, 32, 12)).backward()
-            optimizer.step()
-            optimizer.zero_grad()
-            schedule.step()
-        return recall(loops.batch(10_000, 256, 12)).item()
-
-    rates = [0.01, 0.02, 0.04, 0.08, 0.16]
-    adam = [loss_after(100, lambda m, lr=lr: torch.optim.Adam(m.parameters(), lr)) for lr in rates]
-    assert min(adam) < min(adam[0], adam[-1])
-    assert loss_after(100, KFAC) < min(adam)

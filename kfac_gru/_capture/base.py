@@ -6,7 +6,7 @@ from typing import Any, Literal, NamedTuple
 
 from torch import Tensor, nn
 
-from .._block import Block, Side, Site
+from .._block import Block, Role, Side, Site
 from .._factor import Factor
 from .recorder import Recorder
 
@@ -23,6 +23,7 @@ class Matrix(NamedTuple):
     gates: tuple[str, ...]
     a: tuple[str, tuple[int, ...]]
     g: tuple[str, tuple[int, ...]]
+    roles: tuple[Role, ...] = ("plain",)
 
 
 class Capture(ABC):
@@ -92,7 +93,8 @@ class Capture(ABC):
             a = side(*matrix.a, inputs, bias is not None, kind != "embedding")
             g = side(*matrix.g, outputs, False, True)
             names = tuple(join(site.name, gate) for gate in matrix.gates)
-            site.blocks.append(Block(names, kind, weight, bias, a, g, matrix.weight == "weight_hh"))
+            feedback = matrix.weight == "weight_hh"
+            site.blocks.append(Block(names, kind, weight, bias, a, g, feedback, roles=matrix.roles))
             self._site_of[weight] = site
         if site.blocks:
             self.sites.append(site)

@@ -4,10 +4,13 @@ import torch
 from torch import Tensor
 from torch.nn.functional import linear
 
+from .._block import Role
 from .._capture.base import Matrix
 from .._capture.recurrent import Kind, Rows
 from .._capture.sweep import Sweep
 from ..kernels._gates import SLOTS, Gates, gate_gradients, gru_gate_forward
+
+ROLES: dict[str, Role] = {"r": "filter", "i": "memory", "h": "candidate"}
 
 
 def as_rows(sweep: Sweep, g: Tensor) -> Rows:
@@ -46,7 +49,8 @@ def rows_from_reserve(sweep: Sweep, r: Tensor, i: Tensor, hfc: Tensor) -> Rows:
 
 def _matrix(suffix: str, source: str, *gates: str) -> Matrix:
     slots = tuple(SLOTS[gate] for gate in gates)
-    return Matrix(f"weight_{suffix}", f"bias_{suffix}", gates, (source, (0, 0, 0)), ("g", slots))
+    a, roles = (source, (0, 0, 0)), tuple(ROLES[gate[1]] for gate in gates)
+    return Matrix(f"weight_{suffix}", f"bias_{suffix}", gates, a, ("g", slots), roles)
 
 
 KIND = Kind(

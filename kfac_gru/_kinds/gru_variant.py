@@ -10,6 +10,7 @@ from .._capture.recurrent import Kind, Rows
 from .._capture.sweep import Sweep
 from ..nn._cells import gru_gates, project
 from ..nn._config import GRUConfig
+from .gru import ROLES
 
 
 def _rows(config: GRUConfig, sweep: Sweep) -> Rows:
@@ -54,8 +55,9 @@ def kind(config: GRUConfig) -> Kind:
     gates = "rih" if config.gate_order == "reset_first" else "irh"
     w, r = (tuple(side + gate for gate in gates) for side in "WR")
     g_wh, a_rh = (3, 0) if config.reset_after else (2, 1)
+    roles = tuple(ROLES[gate] for gate in gates)
     matrices = (
-        Matrix("weight_ih", "bias_ih", w, ("x", (0, 0, 0)), ("g", (0, 1, g_wh))),
-        Matrix("weight_hh", "bias_hh", r, ("h", (0, 0, a_rh)), ("g", (0, 1, 2))),
+        Matrix("weight_ih", "bias_ih", w, ("x", (0, 0, 0)), ("g", (0, 1, g_wh)), roles),
+        Matrix("weight_hh", "bias_hh", r, ("h", (0, 0, a_rh)), ("g", (0, 1, 2)), roles),
     )
     return Kind(matrices, partial(_rows, config))

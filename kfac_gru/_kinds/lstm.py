@@ -8,6 +8,7 @@
 import torch
 from torch.nn.functional import linear
 
+from .._block import Role
 from .._capture.base import Matrix
 from .._capture.recurrent import Kind, Rows
 from .._capture.sweep import Sweep
@@ -52,10 +53,11 @@ def _rows(sweep: Sweep) -> Rows:
 
 
 _G = ("g", (0, 1, 2, 3))
+_ROLES: tuple[Role, ...] = ("memory", "memory", "plain", "filter")
 KIND = Kind(
     (
-        Matrix("weight_ih", "bias_ih", ("Wi", "Wf", "Wg", "Wo"), ("x", (0, 0, 0, 0)), _G),
-        Matrix("weight_hh", "bias_hh", ("Ri", "Rf", "Rg", "Ro"), ("h", (0, 0, 0, 0)), _G),
+        Matrix("weight_ih", "bias_ih", ("Wi", "Wf", "Wg", "Wo"), ("x", (0, 0, 0, 0)), _G, _ROLES),
+        Matrix("weight_hh", "bias_hh", ("Ri", "Rf", "Rg", "Ro"), ("h", (0, 0, 0, 0)), _G, _ROLES),
         Matrix("weight_hr", None, ("P",), ("m", (0,)), ("dh", (0,))),
     ),
     _rows,

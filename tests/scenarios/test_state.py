@@ -12,7 +12,7 @@ import pytest
 import torch
 from torch import nn
 
-from kfac_gru import KFAC, Preconditioner, Ramp
+from kfac_gru import KFAC, Preconditioner, Ramp, _checkpoint
 
 from .. import loops
 from ..loops import Model, assert_identical, assert_same, new_model, run, snapshot, trained
@@ -40,11 +40,11 @@ def test_resuming_at_every_step_is_bit_for_bit(recipe, dtype):
     assert_same(model, trained(dtype=dtype, steps=36, recipe=recipe, sample_rows=16), tolerance=0)
 
 
+@pytest.mark.parametrize("version", range(1, _checkpoint.VERSION + 1))
 @pytest.mark.parametrize("recipe", loops.RECIPES)
-def test_the_released_format_loads_whole_and_resumes(recipe):
-    stored = torch.load(Path(__file__).parents[1] / "data/checkpoint-v1.pt", weights_only=True)[
-        recipe
-    ]
+def test_every_released_format_loads_whole_and_resumes(recipe, version):
+    file = Path(__file__).parents[1] / f"data/checkpoint-v{version}.pt"
+    stored = torch.load(file, weights_only=True)[recipe]
     model = new_model()
     optimizer = KFAC(model)
     model.load_state_dict(stored["model"])
@@ -52,6 +52,10 @@ def test_the_released_format_loads_whole_and_resumes(recipe):
     assert_identical(
         loops.tensors_in(optimizer.state_dict()), loops.tensors_in(stored["optimizer"])
     )
+    for entry in ("recipe", "gains"):
+        assert repr(optimizer.state_dict()["kfac"][entry]) == repr(
+            stored["optimizer"]["kfac"][entry]
+        )
     run(model, optimizer, range(13, 30))
     torch.testing.assert_close(model.state_dict(), stored["model at step 30"], rtol=0, atol=1e-8)
 

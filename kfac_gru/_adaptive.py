@@ -1,0 +1,101 @@
+"""The ``"adaptive"`` update: the normalized one, fitted to each gate and to how it behaves.
+
+``docs/recipes.md`` gives the rule and its reasons. Checkpoints resume with these constants, so they
+cannot change in place.
+"""
+
+import math
+
+import torch
+from torch import Tensor
+
+from ._block import Block
+from ._gains import by_gate
+from ._guard import Flag
+from ._normalized import follow_level, gate_norms, table_scale
+from ._state import State, buffer
+
+Matrices = dict[Block, Tensor]
+
+_SPIKE = 1.5
+_TURN_DECAY = 0.9
+_STRETCH = 7.5  # A gradient that reverses at every step lengthens the memory by this many times.
+_PEAK_DECAY = 0.998
+_SETTLED = 3.0  # A bouncing gate slows down once its level is this many times below its peak.
+_BRAKE = 1.5
+_SQUARE_DECAY = 0.96
+_FLOOR = 0.05  # Added to each running square, as a part of their mean.
+_BIAS_RATES = {"recurrent": 0.7, "dense": 0.3}
+
+
+def look_ahead(
+    grads: Matrices, momenta: dict[Block, float], state: State, live: Flag
+) -> tuple[Matrices, Matrices]:
+    """Return each block's Nesterov momentum, and for each gate the part of a full step to take."""
+    batches: dict[tuple[float, torch.device, torch.dtype], Matrices] = {}
+    for block, grad in grads.items():
+        batches.setdefault((momenta[block], grad.device, grad.dtype), {})[block] = grad
+    ahead: Matrices = {}
+    paces: Matrices = {}
+    for (beta, _, _), batch in batches.items():
+        saved = [state[block.weight] for block in batch]
+        matrices, parts = _advance(list(batch.values()), saved, beta, live)
+        ahead.update(zip(batch, matrices, strict=True))
+        paces.update(zip(batch, parts, strict=True))
+    return ahead, paces
+
+
+def _advance(
+    grads: list[Tensor], saved: list[dict[str, Tensor]], beta: float, live: Flag
+) -> tuple[list[Tensor], list[Tensor]]:
+    """Advance blocks that share a momentum, with the numbers of all their gates in one tensor."""
+    means = [buffer(own, "momentum", grad) for own, grad in zip(saved, grads, strict=True)]
+    gates = [grad.shape[0] for grad in grads]
+    norm, length = torch.cat([gate_norms(m) for m in (*grads, *means)]).chunk(2)
+    dot = torch.cat([m.sum((1, 2), keepdim=True) for m in torch._foreach_mul(grads, means)])
+    trends = [
+        own["trend"].to(norm) if "trend" in own else norm.new_zeros(count, 3, 1)
+        for own, count in zip(saved, gates, strict=True)
+    ]
+    level, peak, turn = torch.cat(trends).chunk(3, 1)
+
+    level, clips, paces = follow_level(norm, level, _SPIKE)
+    moved = norm.sign()
+    peak = torch.maximum(peak.addcmul_(peak, moved, value=_PEAK_DECAY - 1), level)
+    cosine = dot.div_(norm).div_(length).nan_to_num_(0, 0, 0)
+    turn.lerp_(cosine, moved.mul_(1 - _TURN_DECAY))
+    bounce = turn.neg().clamp_min_(0)
+    settled = (_SETTLED * level / peak).nan_to_num_(1).clamp_max_(1)
+    paces.mul_(settled.pow_(_BRAKE * bounce))
+    fresh = (1 - beta) / bounce.square_().mul_(_STRETCH * beta).add_(1)
+    for own, trend in zip(saved, torch.cat([level, peak, turn], 1).split(gates), strict=True):
+        own["trend"] = trend
+
+    ahead = list(torch._foreach_mul(grads, clips.split(gates)))
+    torch._foreach_lerp_(means, ahead, (fresh * live).split(gates))
+    torch._foreach_lerp_(ahead, means, (1 - fresh).split(gates))
+    return ahead, list(paces.split(gates))
+
+
+def rescale(
+    block: Block, direction: Tensor, grad: Tensor, pace: Tensor, state: State, live: Flag
+) -> Tensor:
+    """Even out the elements of ``direction`` in place, at an RMS of ``pace · gain``."""
+    gain = block.gain if isinstance(block.gain, Tensor) else by_gate(block)
+    size = pace * gain.to(pace)
+    if block.kind == "embedding":
+        return direction.mul_(table_scale(direction, grad).mul_(size))
+    if len(block.gradients.factor.shape) == 3:
+        latest = direction.square()
+    else:  # A layer this wide, such as a vocabulary's, would double the state: go by its rows.
+        latest = torch.linalg.vector_norm(direction, dim=2, keepdim=True).square_()
+    squares = buffer(state[block.weight], "squares", latest)
+    squares.lerp_(latest, (1 - _SQUARE_DECAY) * live)
+    count = squares.shape[1:].numel()
+    floor = squares.sum((1, 2), keepdim=True).clamp_min_(1e3 * count * torch.finfo(size.dtype).tiny)
+    direction.mul_(torch.add(squares, floor, alpha=_FLOOR / count, out=latest).rsqrt_())
+    norm = gate_norms(direction).clamp_min_(1e-6)  # Scaled by its own past, it is of order one.
+    direction.mul_(size.mul_(math.sqrt(direction.shape[1:].numel())).div_(norm))
+    if block.bias is not None:
+        direction.select(2, -1).mul_(_BIAS_RATES[block.kind])
+    return direction
