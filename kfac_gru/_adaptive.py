@@ -23,6 +23,8 @@ _STRETCH = 7.5  # A gradient that reverses at every step lengthens the memory by
 _PEAK_DECAY = 0.998
 _SETTLED = 3.0  # A bouncing gate slows down once its level is this many times below its peak.
 _BRAKE = 1.5
+_STEADY = 0.25  # A gate speeds up once its gradient keeps to its momentum by this cosine.
+_BOOST = 20.0
 _SQUARE_DECAY = 0.96
 _FLOOR = 0.05  # Added to each running square, as a part of their mean.
 _BIAS_RATES = {"recurrent": 0.7, "dense": 0.3}
@@ -67,6 +69,8 @@ def _advance(
     bounce = turn.neg().clamp_min_(0)
     settled = (_SETTLED * level / peak).nan_to_num_(1).clamp_max_(1)
     paces.mul_(settled.pow_(_BRAKE * bounce))
+    steady = turn.sub(_STEADY).clamp_min_(0).square_()
+    paces.addcmul_(paces, steady, value=_BOOST / (1 - _STEADY) ** 2)
     fresh = (1 - beta) / bounce.square_().mul_(_STRETCH * beta).add_(1)
     for own, trend in zip(saved, torch.cat([level, peak, turn], 1).split(gates), strict=True):
         own["trend"] = trend

@@ -32,7 +32,7 @@ class Gate:
         self.beta, self.bias_rate = beta, bias_rate
         self.mean = self.level = None
         self.peak = self.turn = self.squares = 0
-        self.least_brake = 1
+        self.paces = []
 
     def direction(self, grad, a, g):
         if self.mean is None:
@@ -45,7 +45,8 @@ class Gate:
         self.level = 0.9 * self.level + 0.1 * grad.norm()
         self.peak = max(0.998 * self.peak, self.level)
         brake = min(1, 3 * self.level / self.peak) ** (1.5 * bounce)
-        self.least_brake = min(self.least_brake, brake)
+        boost = 1 + 20 * (max(0, self.turn - 0.25) / 0.75) ** 2
+        self.paces.append(brake * boost)
 
         memory = self.beta / (1 - self.beta) * (1 + 7.5 * bounce**2)
         beta = memory / (1 + memory)
@@ -56,7 +57,7 @@ class Gate:
             (u**2).mean(1, keepdim=True) if by_row else u**2
         )
         u = u / (self.squares + 0.05 * self.squares.mean()).sqrt()
-        u = u / u.square().mean().sqrt() * fade * brake
+        u = u / u.square().mean().sqrt() * fade * brake * boost
         u[:, -1] *= self.bias_rate
         return u
 
@@ -106,8 +107,8 @@ def test_the_adaptive_update_follows_its_description(cell, outputs):
 
     gates = {name: Gate(0.78, 0.7) for name in matrices(torch.detach)} | {"head": Gate(0.5, 0.3)}
     x, dy = torch.randn(5, 6, 3).double() + 1, torch.randn(5, 6, outputs).double()
-    # A spike, a lull, and then a gradient that dies down while it reverses at every step.
-    for step, scale in enumerate([1, 2, 100, 1, 0.01, *((-0.8) ** n for n in range(40))]):
+    # A spike, a lull, a steady gradient, and one that dies down while it reverses at every step.
+    for step, scale in enumerate([1, 2, 100, 1, 0.01, *[1] * 5, *((-0.8) ** n for n in range(40))]):
         head(rnn(x)[0]).backward(dy * scale)
         before, grads = matrices(torch.detach), matrices(lambda p: p.grad)
         optimizer.step()
@@ -117,7 +118,7 @@ def test_the_adaptive_update_follows_its_description(cell, outputs):
             rate = 0.01 * gain(name, a) / (1 + step / 100) ** 0.5
             expected = rate * gates[name].direction(grads[name], a, g)
             assert_near(before[name] - after[name], expected, 1e-9, name)
-    assert all(gate.least_brake < 0.9 for gate in gates.values())
+    assert all(min(gate.paces) < 0.9 and max(gate.paces) > 1.1 for gate in gates.values())
 
 
 def test_a_gate_keeps_its_role_in_either_order():
@@ -211,3 +212,16 @@ def test_default_settles_on_a_noise_free_task_with_no_schedule():
         return torch.stack(losses[-20:]).mean()
 
     assert final_loss(KFAC) < final_loss(lambda model: KFAC(model, update="normalized")) / 10
+
+
+def test_default_travels_to_targets_that_are_far_from_zero():
+    torch.manual_seed(0)
+    gru, head = nn.GRU(1, 8), nn.Linear(8, 1)
+    optimizer = KFAC(nn.ModuleList([gru, head]))
+    for _ in range(100):
+        x = torch.randn(5, 32, 1)
+        loss = nn.functional.mse_loss(head(gru(x)[0][-1]), 40 + x[-1])
+        loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    assert loss < 2  # Predicting the mean gives 1.
