@@ -64,7 +64,7 @@ def _advance(
     level, clips, paces = follow_level(norm, level, _SPIKE)
     moved = norm.sign()
     peak = torch.maximum(peak.addcmul_(peak, moved, value=_PEAK_DECAY - 1), level)
-    cosine = dot.div_(norm).div_(length).nan_to_num_(0, 0, 0)
+    cosine = dot.div_(norm).div_(length).nan_to_num_(0, 0, 0).clamp_(-1, 1)  # Norms can underflow.
     turn.lerp_(cosine, moved.mul_(1 - _TURN_DECAY))
     bounce = turn.neg().clamp_min_(0)
     settled = (_SETTLED * level / peak).nan_to_num_(1).clamp_max_(1)

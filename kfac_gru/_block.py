@@ -53,7 +53,7 @@ class Block:
     feedback: bool = False
     #: The size of an update, for the block or for each gate. It is set together with the roots.
     gain: float | Tensor | None = None
-    #: For each matrix of a recurrent block, what its gate does.
+    #: What each gate does. With none given, all are plain.
     roles: tuple[Role, ...] = ()
 
     def join(self, values: dict[Tensor, Tensor]) -> Tensor:

@@ -34,7 +34,7 @@ def uniform(block: Block) -> float:
 
 def by_gate(block: Block) -> Tensor:
     """Return the gains ``[gates, 1, 1]`` of the ``"adaptive"`` update."""
-    rows = [_ROLES[role] for role in block.roles]
+    rows = [_ROLES[role] for role in block.roles or ["plain"] * len(block.names)]
     if block.kind == "embedding":
         gains = [3.6]
     elif block.feedback:

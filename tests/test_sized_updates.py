@@ -225,3 +225,15 @@ def test_default_travels_to_targets_that_are_far_from_zero():
         optimizer.step()
         optimizer.zero_grad()
     assert loss < 2  # Predicting the mean gives 1.
+
+
+def test_the_boost_keeps_its_bound_when_norms_underflow():
+    torch.manual_seed(0)
+    layer, x = nn.Linear(256, 256), torch.randn(8, 256)
+    optimizer = KFAC(layer, input_power=0, gradient_power=0)
+    for scale in (1e-23, 3e-23, 1e-22):
+        for _ in range(40):
+            layer(x).sum().mul(scale / 3).backward()
+            optimizer.step()
+            optimizer.zero_grad()
+            assert optimizer.state[layer.weight]["trend"][0, 2] <= 1

@@ -23,7 +23,7 @@ class Matrix(NamedTuple):
     gates: tuple[str, ...]
     a: tuple[str, tuple[int, ...]]
     g: tuple[str, tuple[int, ...]]
-    roles: tuple[Role, ...] = ("plain",)
+    roles: tuple[Role, ...] = ()
 
 
 class Capture(ABC):
