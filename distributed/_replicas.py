@@ -1,13 +1,13 @@
 """Keep the copies of a model identical: the same start, and the same gradients."""
 
 from collections.abc import Sequence
+from itertools import zip_longest
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from .._checks import first_difference
 from ._communicator import Communicator
 from ._mpi import MPICommunicator
 from ._torch import TorchCommunicator
@@ -38,6 +38,12 @@ def synchronize(group: Communicator, tensors: dict[str, Tensor], settings: Seque
     if isinstance(group, MPICommunicator) and group.size > 1:
         for tensor in tensors.values():
             group.broadcast_exactly(tensor)
+
+
+def first_difference(ours: Sequence[str], theirs: Sequence[str]) -> tuple[str, str] | None:
+    """Return the first pair of lines that differ, for an error message."""
+    pairs = zip_longest(ours, theirs, fillvalue="nothing more")
+    return next((pair for pair in pairs if pair[0] != pair[1]), None)
 
 
 def _require_equal(group: Communicator, lines: list[str]) -> None:

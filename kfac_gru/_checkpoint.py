@@ -7,10 +7,10 @@ from typing import Any
 from torch import Tensor
 
 from ._block import Side
-from ._checks import first_difference
 from ._engine import Engine
 from ._factor import Factor, real_type
 from ._recipe import Ramp, Recipe
+from .distributed._replicas import first_difference
 
 VERSION = 2  # It only adds to version 1, whose states therefore load as they are.
 _FUNCTION = "function"  # Stands for a schedule that is the user's code.

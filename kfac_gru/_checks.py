@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Sequence
-from itertools import zip_longest
 from numbers import Integral, Real
 from typing import Any
 
@@ -27,9 +26,3 @@ def require_choice(name: str, value: Any, choices: Sequence[Any]) -> None:
     """Require one of ``choices``."""
     if value not in choices:
         raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, not {value!r}")
-
-
-def first_difference(ours: Sequence[str], theirs: Sequence[str]) -> tuple[str, str] | None:
-    """Return the first pair of lines that differ, for an error message."""
-    pairs = zip_longest(ours, theirs, fillvalue="nothing more")
-    return next((pair for pair in pairs if pair[0] != pair[1]), None)
