@@ -56,7 +56,7 @@ def _advance(
     norm, length = torch.cat([gate_norms(m) for m in (*grads, *means)]).chunk(2)
     dot = torch.cat([m.sum((1, 2), keepdim=True) for m in torch._foreach_mul(grads, means)])
     trends = [
-        own["trend"].to(norm) if "trend" in own else norm.new_zeros(count, 3, 1)
+        buffer(own, "trend", norm.new_empty(count, 3, 1))
         for own, count in zip(saved, gates, strict=True)
     ]
     level, peak, turn = torch.cat(trends).chunk(3, 1)

@@ -11,9 +11,13 @@ def real_type(dtype: torch.dtype) -> torch.dtype:
     return torch.promote_types(dtype, torch.float32)
 
 
-def flush_tiny(values: Tensor) -> Tensor:
-    """Zero the values whose squares are denormal, which slows a CPU down a hundredfold."""
-    return torch.nn.functional.hardshrink(values, math.sqrt(torch.finfo(values.dtype).tiny))
+def flush_tiny(values: Tensor, *, squared: bool = False) -> Tensor:
+    """Zero the values whose squares are denormal, which slows a CPU down a hundredfold.
+
+    With ``squared``, the values are decaying squares already, and go shortly before that.
+    """
+    tiny = torch.finfo(values.dtype).tiny
+    return torch.nn.functional.hardshrink(values, 1e3 * tiny if squared else math.sqrt(tiny))
 
 
 def diagonal(factors: Tensor) -> Tensor:

@@ -95,9 +95,5 @@ def step(engine: Engine, checked: Checked, groups: Groups, state: State) -> None
             parameter.add_(direction, alpha=-rate)
     if done % _FLUSH_INTERVAL == 0:
         for saved in state.values():
-            saved |= {
-                name: flush_tiny(saved[name]) for name in ("momentum", "mean") if name in saved
-            }
-            if "squares" in saved:
-                tiny = torch.finfo(saved["squares"].dtype).tiny
-                saved["squares"] = torch.nn.functional.hardshrink(saved["squares"], 1e3 * tiny)
+            for name in saved.keys() & {"momentum", "mean", "squares"}:
+                saved[name] = flush_tiny(saved[name], squared=name == "squares")
