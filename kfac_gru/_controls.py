@@ -3,8 +3,9 @@
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 
-from . import _averaging, _report
-from ._block import Factors
+from . import _report
+from ._curvature import averaging
+from ._curvature.block import Factors
 from ._engine import Engine
 from ._recipe import Recipe
 from .distributed._replicas import find_ddp
@@ -44,7 +45,7 @@ class Controls:
 
     def flush(self) -> None:
         """Give all ranks the same factors, so that any rank's checkpoint is whole. Collective."""
-        _averaging.agree(self._engine.sites, self._engine.group)
+        averaging.agree(self._engine.sites, self._engine.group)
 
     @contextmanager
     def curvature(self) -> Iterator[bool]:

@@ -2,31 +2,30 @@
 
 import logging
 import warnings
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import AbstractContextManager
 from time import perf_counter
-from typing import Any
+from typing import Any, cast
 
 from torch import Tensor, nn
 
-from . import _averaging, _gains, _report
-from ._block import Block, Site
+from . import _report
 from ._capture.recorder import Recorder, plain_arithmetic
 from ._capture.watcher import Watcher
 from ._checks import require_choice, require_number
-from ._factor import real_type
+from ._curvature import averaging
+from ._curvature.block import Block, Site
+from ._curvature.factor import real_type
+from ._curvature.refresh import refresh
 from ._guard import Checked, Gradients, Guard
 from ._plan import Exclusion, Plan
-from ._recipe import Recipe, Schedule
-from ._refresh import refresh
+from ._recipe import Recipe
+from ._settings import Schedule
+from ._update.rule import Step
 from .distributed import _replicas
 from .distributed._placement import PLACEMENTS, assign
 
 _LOG = logging.getLogger("kfac_gru")
-_GAINS: dict[str, Callable[[Block], float | Tensor]] = {
-    "adaptive": _gains.by_gate,
-    "normalized": _gains.uniform,
-}
 
 
 class Engine:
@@ -72,7 +71,7 @@ class Engine:
 
     @property
     def recipe(self) -> Recipe:
-        return self.recorder.recipe
+        return cast(Recipe, self.recorder.recipe)
 
     @property
     def sites(self) -> list[Site]:
@@ -143,7 +142,7 @@ class Engine:
             self.arm()
 
     def _begin(self, grad_scale: Tensor | None, wait: bool) -> Checked | None:
-        step = self.recorder.step
+        step, rule = self.recorder.step, self.recipe._rule
         terms = self.loss_terms(step) if callable(self.loss_terms) else self.loss_terms
         require_number("loss_terms", terms, above=True)
         grads = {
@@ -166,7 +165,7 @@ class Engine:
             start = perf_counter()
             share = 1 / self.group.size if self._share is None else self._share
             scale = share / terms / self._loss_scale(grad_scale)
-            fed = _averaging.fold(sites, self.recipe, self.group, scale, checked.live)
+            fed = averaging.fold(sites, self.recipe, rule.RELATIVE, self.group, scale, checked.live)
             self._warn_of_unseen(sites, fed, grads)
             roots_due |= any(site.name not in self.rooted for site in fed)
             self.rooted.update(site.name for site in fed)
@@ -174,11 +173,10 @@ class Engine:
             self.seconds["factors"] += perf_counter() - start
         if roots_due:
             start = perf_counter()
-            _averaging.agree(sites, self.group)
-            refresh(sites, self.recipe, step, self.group, self.placement)
-            if gain := _GAINS.get(self.recipe.update):
-                for block in (block for site in sites for block in site.blocks):
-                    block.gain = gain(block)
+            averaging.agree(sites, self.group)
+            refresh(sites, self.recipe, rule.RELATIVE, step, self.group, self.placement)
+            for block in (block for site in sites for block in site.blocks):
+                block.gain = rule.gain(block)
             self.next_roots = step + int(self.recipe._at("inverse_interval", step))
             self.seconds["roots"] += perf_counter() - start
             _report.log_roots(_LOG, self)
@@ -202,9 +200,10 @@ class Engine:
                     stacklevel=2,
                 )
 
-    def join(self, grads: Gradients) -> dict[Block, Tensor]:
-        """Arrange the gradients as the matrices of the blocks whose weights have one."""
-        return {block: block.join(grads) for block in self.blocks if block.weight in grads}
+    def describe(self, checked: Checked, groups: dict[Tensor, dict[str, Any]]) -> Step:
+        """Gather what a rule needs for the step that :meth:`begin` has started."""
+        blocks = [block for block in self.blocks if block.weight in checked.grads]
+        return Step(self.recipe, self.recorder.step - 1, checked, blocks, self.precondition, groups)
 
     def precondition(self, plain: dict[Block, Tensor]) -> dict[Block, Tensor]:
         """Multiply each block's matrices by its roots. Collective."""

@@ -8,12 +8,13 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.optimizer import ParamsT
 
-from . import _checkpoint, _updates
 from ._checks import require_number
 from ._controls import Controls
 from ._engine import Engine
 from ._plan import Exclusion, require_model
-from ._recipe import Recipe, Schedule, resolve
+from ._recipe import Recipe, resolve
+from ._settings import Schedule
+from ._state import checkpoint
 
 
 class KFAC(Controls, Optimizer):
@@ -109,7 +110,7 @@ class KFAC(Controls, Optimizer):
         groups = {p: group for group in self.param_groups for p in group["params"]}
         with self._engine.arithmetic():
             if checked := self._engine.begin(getattr(self, "grad_scale", None)):
-                _updates.step(self._engine, checked, groups, self.state)
+                self.recipe._rule.step(self._engine.describe(checked, groups), self.state)
         return loss
 
     def zero_grad(self, set_to_none: bool = True) -> None:
@@ -119,11 +120,11 @@ class KFAC(Controls, Optimizer):
 
     def state_dict(self) -> dict[str, Any]:
         """Return torch's ``state`` and ``param_groups``, and the curvature under ``"kfac"``."""
-        return super().state_dict() | {"kfac": _checkpoint.save(self._engine)}
+        return super().state_dict() | {"kfac": checkpoint.save(self._engine)}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Resume from ``state_dict``, with its recipe. One that does not fit changes nothing."""
-        apply = _checkpoint.prepare_load(self._engine, state_dict)
+        apply = checkpoint.prepare_load(self._engine, state_dict)
         if "state" not in state_dict or "param_groups" not in state_dict:
             raise ValueError("this state has no momentum or groups: is it a Preconditioner's?")
         super().load_state_dict(state_dict)
@@ -131,7 +132,7 @@ class KFAC(Controls, Optimizer):
         keys = [key for group in state_dict["param_groups"] for key in group["params"]]
         for key, parameter in zip(keys, self._engine.parameters, strict=True):
             for name, value in state_dict["state"].get(key, {}).items():
-                self.state[parameter][name] = _checkpoint.restore(value, parameter)
+                self.state[parameter][name] = checkpoint.restore(value, parameter)
         apply()
 
     def __getstate__(self) -> dict[str, Any]:

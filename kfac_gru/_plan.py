@@ -8,32 +8,10 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from ._capture.base import Capture, join
-from ._capture.conv import ConvCapture
-from ._capture.dense import EmbeddingCapture, LinearCapture
 from ._capture.recorder import Recorder
-from ._capture.stock import CellCapture, StackCapture
-from ._capture.variant import VariantCapture
-from .nn._layers import Variant
-
-_CAPTURES: dict[type[Capture], tuple[type, ...]] = {
-    StackCapture: (nn.GRU, nn.LSTM, nn.RNN),
-    CellCapture: (nn.GRUCell, nn.LSTMCell, nn.RNNCell),
-    LinearCapture: (nn.Linear,),
-    ConvCapture: (nn.Conv1d, nn.Conv2d),
-    EmbeddingCapture: (nn.Embedding,),
-}
+from ._layers import capture_type
 
 Exclusion = str | nn.Module | type
-
-
-def _capture_type(module: nn.Module) -> type[Capture] | None:
-    if isinstance(module, Variant) and not module.config._is_stock():
-        return VariantCapture
-    if isinstance(module, nn.modules.linear.NonDynamicallyQuantizableLinear):
-        return None  # Attention uses these weights without calling the layer.
-    return next(
-        (capture for capture, kinds in _CAPTURES.items() if isinstance(module, kinds)), None
-    )
 
 
 def named_modules(module: nn.Module, path: str = "") -> Iterator[tuple[str, nn.Module]]:
@@ -102,7 +80,7 @@ class Plan:
         captures = {}
         # A table that is tied to a head goes to the head, whose gradient is dense.
         for module in sorted(paths, key=lambda module: isinstance(module, nn.Embedding)):
-            if kind := _capture_type(module):
+            if kind := capture_type(module):
                 capture = kind(module, paths[module], recorder, free)
                 if capture.sites:
                     captures[module] = capture
@@ -118,7 +96,7 @@ def _reason(module: nn.Module, name: str, excluded: bool) -> str:
         return "excluded"
     if isinstance(module, nn.utils.parametrize.ParametrizationList):
         return "reparametrized weight"
-    if _capture_type(module) is None:
+    if capture_type(module) is None:
         return f"no block for {type(module).__name__}"
     if name.rpartition(".")[2].startswith("bias"):
         return "its weight is reparametrized, shared or absent"

@@ -6,11 +6,12 @@ from typing import Any
 from torch import nn
 from torch.optim import Optimizer
 
-from . import _checkpoint, _updates
 from ._controls import Controls
 from ._engine import Engine
 from ._plan import Exclusion, require_model
-from ._recipe import Recipe, Schedule, resolve
+from ._recipe import Recipe, resolve
+from ._settings import Schedule
+from ._state import checkpoint
 
 
 class Preconditioner(Controls):
@@ -72,10 +73,9 @@ class Preconditioner(Controls):
             if checked is None:
                 engine.plan.model.zero_grad()
                 return False
-            grads = checked.grads
             groups = self._optimizer.param_groups if self._optimizer else []
-            rates = {p: group["lr"] for group in groups for p in group["params"]}
-            for parameter, value in (grads | _updates.directions(engine, grads, rates)).items():
+            step = engine.describe(checked, {p: group for group in groups for p in group["params"]})
+            for parameter, value in (checked.grads | self.recipe._rule.directions(step)).items():
                 assert parameter.grad is not None
                 if parameter.grad.is_sparse:
                     parameter.grad = value.to(parameter.dtype).to_sparse(1)
@@ -85,8 +85,8 @@ class Preconditioner(Controls):
 
     def state_dict(self) -> dict[str, Any]:
         """Return the curvature, in the format that :class:`KFAC` uses."""
-        return {"kfac": _checkpoint.save(self._engine)}
+        return {"kfac": checkpoint.save(self._engine)}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Resume from ``state_dict``, with its recipe. One that does not fit changes nothing."""
-        _checkpoint.prepare_load(self._engine, state_dict)()
+        checkpoint.prepare_load(self._engine, state_dict)()

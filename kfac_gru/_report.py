@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor
 
-from ._block import Block, Site
-from ._factor import Factor, diagonal
-from ._recipe import Ramp
+from ._curvature.block import Block, Site
+from ._curvature.factor import Factor, diagonal
+from ._settings import Ramp
 
 if TYPE_CHECKING:
     from ._engine import Engine

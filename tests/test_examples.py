@@ -60,7 +60,7 @@ def test_the_mpi_example_and_its_ddp_twin_agree():
     assert losses[0] < 4
 
 
-@pytest.mark.parametrize("module", ["_optimizer", "_recipe", "nn._layers"])
+@pytest.mark.parametrize("module", ["_optimizer", "_settings", "nn._layers"])
 def test_docstrings(module):
     result = doctest.testmod(import_module(f"kfac_gru.{module}"))
     assert result.attempted

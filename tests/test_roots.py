@@ -2,7 +2,7 @@ import pytest
 import scipy.linalg
 import torch
 
-from kfac_gru._roots import inverse_roots
+from kfac_gru._curvature.roots import inverse_roots
 
 from .cases import assert_near
 

@@ -6,8 +6,8 @@ from typing import Any, Literal, NamedTuple
 
 from torch import Tensor, nn
 
-from .._block import Block, Role, Side, Site
-from .._factor import Factor
+from .._curvature.block import Block, Role, Side, Site
+from .._curvature.factor import Factor
 from .recorder import Recorder
 
 

@@ -1,15 +1,14 @@
 """The two capture paths that read cuDNN's reserve space, and the check that guards them."""
 
 import warnings
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
 
-from .._kinds import gru
 from ..kernels._reserve import reserve_slots, unpack_reserve_space
 from .recorder import Recorder, plain_arithmetic
-from .recurrent import Direction, Rows
+from .recurrent import Direction, Kind, Rows
 from .sweep import Sweep
 
 _AFTER_BACKWARD = (2, 0, 1, 5)  # The slots of g_Wh, g_Wr, g_Wi and g_Rh.
@@ -18,19 +17,40 @@ _AFTER_BACKWARD = (2, 0, 1, 5)  # The slots of g_Wh, g_Wr, g_Wi and g_Rh.
 _TOLERANCE = {torch.float64: 1e-6, torch.float32: 0.03, torch.float16: 0.1, torch.bfloat16: 0.25}
 
 
+class Equations(Protocol):
+    """The ways from a GRU's sweep to its rows."""
+
+    KIND: Kind
+
+    def as_rows(self, sweep: Sweep, g: Tensor) -> Rows: ...
+
+    def rows_from_reserve(self, sweep: Sweep, r: Tensor, i: Tensor, hfc: Tensor) -> Rows: ...
+
+
 class ReserveReader:
     """Reads the rows of one cuDNN call of one GRU layer."""
 
     def __init__(
-        self, recorder: Recorder, reserve: Tensor, layout: dict[str, Any], setup: tuple[Any, ...]
+        self,
+        recorder: Recorder,
+        gru: Equations,
+        reserve: Tensor,
+        layout: dict[str, Any],
+        setup: tuple[Any, ...],
     ) -> None:
-        self._recorder, self._layout, self._setup = recorder, layout, setup
+        self._recorder, self._gru, self._layout, self._setup = recorder, gru, layout, setup
         self._reserve: Tensor | None = reserve
         self._waiting: list[Direction] = []
 
     @classmethod
     def attach(
-        cls, recorder: Recorder, x: Tensor, y: Tensor, directions: int, sizes: list[int] | None
+        cls,
+        recorder: Recorder,
+        gru: Equations,
+        x: Tensor,
+        y: Tensor,
+        directions: int,
+        sizes: list[int] | None,
     ) -> "ReserveReader | None":
         """Return a reader if cuDNN computed ``y`` and its reserve space may be used."""
         node: Any = y.grad_fn
@@ -45,7 +65,7 @@ class ReserveReader:
         layout = {"dtype": y.dtype, "rows": rows, "hidden": hidden, "directions": directions}
         # All that may lead cuDNN to another algorithm. Lengths are told apart by doubling.
         setup = (y.device, y.dtype, x.shape[-1], hidden, directions, sizes is None, batch)
-        reader = cls(recorder, node._saved_result3, layout, (*setup, int(steps).bit_length()))
+        reader = cls(recorder, gru, node._saved_result3, layout, (*setup, int(steps).bit_length()))
         node.register_hook(reader._after_backward)
         return reader
 
@@ -81,7 +101,7 @@ class ReserveReader:
         layouts = self._recorder.layouts
         rows = self._read(path, direction, sweep) if layouts.get(key, True) else None
         if key not in layouts or rows is None:
-            recomputed = gru.KIND.rows(sweep)
+            recomputed = self._gru.KIND.rows(sweep)
             verdict = rows is not None and _matches(rows, recomputed, self._layout["dtype"])
             if verdict is False and all(layouts.values()):
                 warnings.warn(
@@ -104,11 +124,11 @@ class ReserveReader:
             return None
         if path == "gradients":
             slots = slots if select is None else slots[select]
-            return gru.as_rows(sweep, torch.stack([slots[:, s] for s in _AFTER_BACKWARD], 1))
+            return self._gru.as_rows(sweep, torch.stack([slots[:, s] for s in _AFTER_BACKWARD], 1))
         gates = unpack_reserve_space(
             self._reserve, **self._layout, direction=direction.index, select=select
         )
-        return gru.rows_from_reserve(sweep, *gates)
+        return self._gru.rows_from_reserve(sweep, *gates)
 
 
 def _matches(rows: Rows, expected: Rows, dtype: torch.dtype) -> bool | None:

@@ -12,8 +12,8 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
-from .._block import Site
-from .._recipe import Recipe
+from .._curvature.block import Site
+from .._settings import Settings
 
 Tensors = Sequence[Tensor | None]
 Reader = Callable[[Tensors, Tensors], None]
@@ -84,7 +84,7 @@ class Recorder:
         has_ddp: whether the optimizer was given a DistributedDataParallel model.
     """
 
-    def __init__(self, recipe: Recipe, path: str) -> None:
+    def __init__(self, recipe: Settings, path: str) -> None:
         self.recipe, self.path = recipe, path
         self.step = 0
         self.sites: list[Site] = []

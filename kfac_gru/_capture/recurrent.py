@@ -8,8 +8,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from .._block import Site
-from .._factor import real_type
+from .._curvature.block import Site
+from .._curvature.factor import real_type
 from .base import Capture, Matrix, join
 from .recorder import Tensors
 from .sweep import Sample, Sweep, Weights

@@ -3,7 +3,8 @@
 import pytest
 import torch
 
-from kfac_gru import KFAC, _roots
+from kfac_gru import KFAC
+from kfac_gru._curvature import roots as _roots
 
 from .. import loops
 from ..loops import assert_same, loss_of

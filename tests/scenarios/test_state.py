@@ -12,7 +12,8 @@ import pytest
 import torch
 from torch import nn
 
-from kfac_gru import KFAC, Preconditioner, Ramp, _checkpoint
+from kfac_gru import KFAC, Preconditioner, Ramp
+from kfac_gru._state import checkpoint
 
 from .. import loops
 from ..loops import Model, assert_identical, assert_same, new_model, run, snapshot, trained
@@ -40,7 +41,7 @@ def test_resuming_at_every_step_is_bit_for_bit(recipe, dtype):
     assert_same(model, trained(dtype=dtype, steps=36, recipe=recipe, sample_rows=16), tolerance=0)
 
 
-@pytest.mark.parametrize("version", range(1, _checkpoint.VERSION + 1))
+@pytest.mark.parametrize("version", range(1, checkpoint.VERSION + 1))
 @pytest.mark.parametrize("recipe", loops.RECIPES)
 def test_every_released_format_loads_whole_and_resumes(recipe, version):
     file = Path(__file__).parents[1] / f"data/checkpoint-v{version}.pt"

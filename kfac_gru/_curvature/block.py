@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple
 import torch
 from torch import Tensor
 
-from ._factor import Factor
+from .factor import Factor
 
 #: A gate passes on part of a signal, sets how long the state lasts, or proposes the new state.
 Role = Literal["filter", "memory", "candidate", "plain"]
@@ -55,6 +55,12 @@ class Block:
     gain: float | Tensor | None = None
     #: What each gate does. With none given, all are plain.
     roles: tuple[Role, ...] = ()
+
+    @property
+    def shape(self) -> tuple[int, int, int]:
+        """The shape of what :meth:`join` returns."""
+        gates, columns = len(self.names), self.weight.shape[1:].numel()
+        return gates, len(self.weight) // gates, columns + (self.bias is not None)
 
     def join(self, values: dict[Tensor, Tensor]) -> Tensor:
         """Arrange the values of weight and bias as ``[gates, outputs, inputs + bias]``.

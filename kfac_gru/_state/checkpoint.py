@@ -6,11 +6,12 @@ from typing import Any
 
 from torch import Tensor
 
-from ._block import Side
-from ._engine import Engine
-from ._factor import Factor, real_type
-from ._recipe import Ramp, Recipe
-from .distributed._replicas import first_difference
+from .._curvature.block import Side
+from .._curvature.factor import Factor, real_type
+from .._engine import Engine
+from .._recipe import Recipe
+from .._settings import Ramp
+from ..distributed._replicas import first_difference
 
 VERSION = 2  # It only adds to version 1, whose states therefore load as they are.
 _FUNCTION = "function"  # Stands for a schedule that is the user's code.

@@ -5,12 +5,12 @@ from typing import Any
 
 from torch import Tensor
 
-from .._kinds import gru_variant, rnn
+from .._capture.recurrent import RecurrentCapture
+from .._capture.sweep import Weights
 from ..nn._cells import run_direction
 from ..nn._config import GRUConfig, RNNConfig
 from ..nn._layers import GRU, RNN
-from .recurrent import RecurrentCapture
-from .sweep import Weights
+from . import gru_variant, rnn
 
 
 class VariantCapture(RecurrentCapture):

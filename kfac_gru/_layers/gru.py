@@ -4,10 +4,10 @@ import torch
 from torch import Tensor
 from torch.nn.functional import linear
 
-from .._block import Role
 from .._capture.base import Matrix
 from .._capture.recurrent import Kind, Rows
 from .._capture.sweep import Sweep
+from .._curvature.block import Role
 from ..kernels._gates import SLOTS, Gates, gate_gradients, gru_gate_forward
 
 ROLES: dict[str, Role] = {"r": "filter", "i": "memory", "h": "candidate"}

@@ -10,15 +10,20 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from ._block import Site
-from ._factor import Factor, diagonal, per_matrix
-from ._guard import Flag
-from ._recipe import Recipe
-from .distributed._communicator import Communicator
+from .._guard import Flag
+from .._settings import Settings
+from ..distributed._communicator import Communicator
+from .block import Site
+from .factor import Factor, diagonal, per_matrix
 
 
 def fold(
-    sites: Sequence[Site], recipe: Recipe, group: Communicator, g_scale: float, live: Flag
+    sites: Sequence[Site],
+    recipe: Settings,
+    relative: bool,
+    group: Communicator,
+    g_scale: float,
+    live: Flag,
 ) -> list[Site]:
     """Fold this step's sums into the averages, and return the sites that had rows on any rank.
 
@@ -48,7 +53,7 @@ def fold(
             valid = level.isfinite() & (live > 0)
             if factor not in outputs:
                 square.mul_(group.size / rows)
-            elif recipe._relative:  # Each step counts alike, whatever the scale of its loss.
+            elif relative:  # Each step counts alike, whatever the scale of its loss.
                 valid &= level > torch.finfo(level.dtype).tiny
                 square.div_(per_matrix(level / group.size, square))
             else:

@@ -9,41 +9,45 @@ import math
 import torch
 from torch import Tensor
 
-from ._block import Block
-from ._gains import uniform
-from ._guard import Flag
-from ._state import State, buffer
+from .._curvature.block import Block
+from .._guard import Flag
+from .descent import adam_shapes
+from .rule import Matrices, Shapes, State, Step, at_gradient_norm, buffer, gate_norms
+from .sized import follow_level, input_shape, input_weakness, sized_step, state_shape, table_scale
 
-_LEVEL_DECAY = 0.9
+RELATIVE = True
+IGNORED: tuple[str, ...] = ("kl_clip", "pi_damping")
+directions = at_gradient_norm
+
 _SPIKE = 3.0  # A gradient is clipped at this many times its running norm.
-_FADE = 0.1  # Below this part of the running norm, the step shrinks with the gradient.
 _ROW_DECAY = 0.9
 
 
-def gate_norms(matrices: Tensor) -> Tensor:
-    """Return the norms ``[gates, 1, 1]``."""
-    norms: Tensor = torch.linalg.vector_norm(matrices, dim=(1, 2), keepdim=True)
-    return norms
+def gain(block: Block) -> float:
+    """Return the one gain that all of a block's gates have."""
+    if block.kind == "embedding":
+        return 2.6
+    if block.feedback:
+        return 1.05 * state_shape(block)
+    if block.kind == "recurrent":
+        return 1.6 * input_shape(block) * math.pow(input_weakness(block), 2 / 3)
+    return 1.2 * input_shape(block) * math.pow(input_weakness(block), 0.2)
 
 
-def follow_level(norm: Tensor, level: Tensor, spike: float) -> tuple[Tensor, Tensor, Tensor]:
-    """Return the new running norm, the factor that clips a spike, and the one that fades a lull."""
-    level = level.where(level > 0, norm)
-    kept = torch.minimum(norm, spike * level)
-    clips = (kept / norm).nan_to_num_(0)
-    fades = (norm / (_FADE * level)).nan_to_num_(0).clamp_max_(1)
-    return level.lerp_(kept, norm.sign().mul_(1 - _LEVEL_DECAY)), clips, fades
+def shapes(parameter: Tensor, block: Block | None) -> Shapes:
+    if block is None:
+        return adam_shapes(parameter)
+    gates, outputs, _ = block.shape
+    return {"momentum": block.shape, "level": (gates, 1, 1), "rows": (gates, outputs, 1)}
 
 
-def table_scale(direction: Tensor, grad: Tensor) -> Tensor:
-    """Return the factor that gives an embedding an RMS of 1 over the words in the batch."""
-    norm = gate_norms(direction).clamp_min_(math.sqrt(torch.finfo(direction.dtype).tiny))
-    return grad.any(2).sum().to(norm).mul_(direction.shape[2]).sqrt_() / norm
+def step(step: Step, state: State) -> None:
+    sized_step(step, state, _look_ahead, _rescale)
 
 
-def look_ahead(
-    grads: dict[Block, Tensor], momenta: dict[Block, float], state: State, live: Flag
-) -> tuple[dict[Block, Tensor], dict[Block, Tensor]]:
+def _look_ahead(
+    grads: Matrices, momenta: dict[Block, float], state: State, live: Flag
+) -> tuple[Matrices, Matrices]:
     """Return each block's Nesterov momentum, and for each gate the part of a full step to take."""
     norms = [gate_norms(grad) for grad in grads.values()]
     levels = [
@@ -65,11 +69,11 @@ def look_ahead(
     return ahead, dict(zip(grads, fades.split(gates), strict=True))
 
 
-def rescale(
+def _rescale(
     block: Block, direction: Tensor, grad: Tensor, fade: Tensor, state: State, live: Flag
 ) -> Tensor:
     """Even out the rows of ``direction``, and give each gate the RMS ``fade · gain``."""
-    size = fade.to(direction) * (uniform(block) if block.gain is None else block.gain)
+    size = fade.to(direction) * (gain(block) if block.gain is None else block.gain)
     if block.kind == "embedding":
         return direction * (table_scale(direction, grad) * size)
     _, height, width = direction.shape

@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from ._factor import diagonal
+from .factor import diagonal
 
 _EXTRA_DAMPING = (0.0, 1e-6, 1e-3)  # For the retries, as parts of the largest diagonal entry.
 

@@ -7,10 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .._kinds import gru, lstm, rnn
-from .cudnn import ReserveReader
-from .recurrent import RecurrentCapture
-from .sweep import Weights
+from .._capture.cudnn import ReserveReader
+from .._capture.recurrent import RecurrentCapture
+from .._capture.sweep import Weights
+from . import gru, lstm, rnn
 
 # One layer of a stack is not a whole cuDNN weight buffer, so torch copies it. That is intended.
 warnings.filterwarnings("ignore", "RNN module weights are not part of single", module=__name__)
@@ -63,7 +63,9 @@ class StackCapture(RecurrentCapture):
             weights = _by_direction(tensors, directions, biased)
             read = None
             if self.kind is gru.KIND:
-                read = ReserveReader.attach(self.recorder, x, outputs[0], directions, batch_sizes)
+                read = ReserveReader.attach(
+                    self.recorder, gru, x, outputs[0], directions, batch_sizes
+                )
             x, *final = self.tap_layer(
                 x, initial, weights, (False, True), batch_sizes, outputs, read
             )

@@ -8,10 +8,10 @@
 import torch
 from torch.nn.functional import linear
 
-from .._block import Role
 from .._capture.base import Matrix
 from .._capture.recurrent import Kind, Rows
 from .._capture.sweep import Sweep
+from .._curvature.block import Role
 
 
 def _rows(sweep: Sweep) -> Rows:

@@ -7,12 +7,12 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from ._block import Block, Side, Site
-from ._factor import diagonal, per_matrix
-from ._recipe import Recipe
-from ._roots import inverse_roots
-from .distributed._communicator import Communicator
-from .distributed._placement import assign
+from .._settings import Settings
+from ..distributed._communicator import Communicator
+from ..distributed._placement import assign
+from .block import Block, Side, Site
+from .factor import diagonal, per_matrix
+from .roots import inverse_roots
 
 _BATCH_ELEMENTS = 2**23  # Equal matrices are stacked up to this size, to bound the workspace.
 
@@ -29,14 +29,19 @@ class _Job:
 
 
 def refresh(
-    sites: Sequence[Site], recipe: Recipe, step: int, group: Communicator, placement: str
+    sites: Sequence[Site],
+    recipe: Settings,
+    relative: bool,
+    step: int,
+    group: Communicator,
+    placement: str,
 ) -> None:
     """Give every block of ``sites`` the roots of its current averages."""
     jobs: dict[object, _Job] = {}
     needs: dict[Side, list[_Job]] = {}
     for site in sites:
         for block in site.blocks:
-            for side, power, matrices, damping in _damped_sides(block, recipe, step):
+            for side, power, matrices, damping in _damped_sides(block, recipe, relative, step):
                 # π differs from gate to gate. Without it, a shared factor has one root.
                 keys = [
                     (side, gate) if recipe.pi_damping else (side.factor, index)
@@ -60,7 +65,7 @@ def refresh(
 
 
 def _damped_sides(
-    block: Block, recipe: Recipe, step: int
+    block: Block, recipe: Settings, relative: bool, step: int
 ) -> list[tuple[Side, float, Tensor, Tensor]]:
     """Return each side that has a root, with its power, its stack and each gate's damping."""
     a, g = block.inputs.factor.average, block.gradients.factor.average
@@ -69,10 +74,10 @@ def _damped_sides(
     if block.bias is not None and not recipe.precondition_bias:
         a = a[:, :-1, :-1] if a.dim() == 3 else a[:, :-1]
     level_a, level_g = diagonal(a).mean(1), diagonal(g).mean(1)
-    if recipe._relative:
+    if relative:
         a, g = (m / per_matrix(s.where(s > 0, 1), m) for m, s in ((a, level_a), (g, level_g)))
     pi = a.new_ones(len(block.names))
-    if recipe.pi_damping and not recipe._relative:
+    if recipe.pi_damping and not relative:
         ratio = level_a[list(block.inputs.index)] / level_g[list(block.gradients.index)]
         pi = torch.where(ratio.isfinite() & (ratio > 0), ratio.sqrt(), pi)
     sides = [

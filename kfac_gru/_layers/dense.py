@@ -8,9 +8,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from .._block import Site
-from .base import Capture, Matrix
-from .recorder import Tensors
+from .._capture.base import Capture, Matrix
+from .._capture.recorder import Tensors
+from .._curvature.block import Site
 
 _MATRIX = Matrix("weight", "bias", ("",), ("a", (0,)), ("g", (0,)))
 

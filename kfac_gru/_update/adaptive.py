@@ -9,13 +9,16 @@ import math
 import torch
 from torch import Tensor
 
-from ._block import Block
-from ._gains import by_gate
-from ._guard import Flag
-from ._normalized import follow_level, gate_norms, table_scale
-from ._state import State, buffer
+from .._curvature.block import Block
+from .._curvature.factor import real_type
+from .._guard import Flag
+from .descent import adam_shapes
+from .rule import Matrices, Shapes, State, Step, at_gradient_norm, buffer, gate_norms
+from .sized import follow_level, input_shape, input_weakness, sized_step, state_shape, table_scale
 
-Matrices = dict[Block, Tensor]
+RELATIVE = True
+IGNORED: tuple[str, ...] = ("kl_clip", "pi_damping")
+directions = at_gradient_norm
 
 _SPIKE = 1.5
 _TURN_DECAY = 0.9
@@ -28,9 +31,45 @@ _BOOST = 20.0
 _SQUARE_DECAY = 0.96
 _FLOOR = 0.05  # Added to each running square, as a part of their mean.
 _BIAS_RATES = {"recurrent": 0.7, "dense": 0.3}
+# For each role of a gate: the factor and the power of the weakness for the matrix on the input,
+# and the factor for the matrix on the state.
+_ROLES = {
+    "filter": (4.6, 0.55, 1.9),
+    "memory": (1.7, 0.55, 1.8),
+    "candidate": (0.26, 0.75, 0.85),
+    "plain": (1.6, 0.7, 1.0),
+}
 
 
-def look_ahead(
+def gain(block: Block) -> Tensor:
+    """Return the gains ``[gates, 1, 1]``."""
+    rows = [_ROLES[role] for role in block.roles or ["plain"] * len(block.names)]
+    if block.kind == "embedding":
+        gains = [3.6]
+    elif block.feedback:
+        gains = [factor * state_shape(block) for _, _, factor in rows]
+    elif block.kind == "recurrent":
+        shape, weakness = input_shape(block), input_weakness(block)
+        gains = [factor * shape * weakness**power for factor, power, _ in rows]
+    else:
+        gains = [2.4 * input_shape(block) * input_weakness(block) ** 0.3] * len(block.names)
+    weight = block.weight
+    return torch.tensor(gains, dtype=real_type(weight.dtype), device=weight.device).view(-1, 1, 1)
+
+
+def shapes(parameter: Tensor, block: Block | None) -> Shapes:
+    if block is None:
+        return adam_shapes(parameter)
+    gates, outputs, _ = block.shape
+    squares = block.shape if len(block.gradients.factor.shape) == 3 else (gates, outputs, 1)
+    return {"momentum": block.shape, "trend": (gates, 3, 1), "squares": squares}
+
+
+def step(step: Step, state: State) -> None:
+    sized_step(step, state, _look_ahead, _rescale)
+
+
+def _look_ahead(
     grads: Matrices, momenta: dict[Block, float], state: State, live: Flag
 ) -> tuple[Matrices, Matrices]:
     """Return each block's Nesterov momentum, and for each gate the part of a full step to take."""
@@ -81,12 +120,11 @@ def _advance(
     return ahead, list(paces.split(gates))
 
 
-def rescale(
+def _rescale(
     block: Block, direction: Tensor, grad: Tensor, pace: Tensor, state: State, live: Flag
 ) -> Tensor:
     """Even out the elements of ``direction`` in place, at an RMS of ``pace · gain``."""
-    gain = block.gain if isinstance(block.gain, Tensor) else by_gate(block)
-    size = pace * gain.to(pace)
+    size = pace * (block.gain if isinstance(block.gain, Tensor) else gain(block)).to(pace)
     if block.kind == "embedding":
         return direction.mul_(table_scale(direction, grad).mul_(size))
     if len(block.gradients.factor.shape) == 3:

@@ -8,9 +8,9 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from .._block import Site
-from .base import Capture, Matrix
-from .recorder import Tensors
+from .._capture.base import Capture, Matrix
+from .._capture.recorder import Tensors
+from .._curvature.block import Site
 
 
 class ConvCapture(Capture):

@@ -1,0 +1,1 @@
+"""From sums of rows to running averages, and from those to roots."""

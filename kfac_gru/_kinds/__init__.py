@@ -1,1 +1,0 @@
-"""Gate equations: for each kind of recurrent layer, from a sweep to its matrices' rows."""

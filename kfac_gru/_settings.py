@@ -1,0 +1,103 @@
+"""The values that the stages of the pipeline read."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Literal
+
+from ._checks import require_choice, require_count, require_number
+
+Schedule = float | Callable[[int], float]
+SCHEDULED = ("input_damping", "gradient_damping", "factor_interval", "inverse_interval")
+
+
+@dataclass(frozen=True)
+class Ramp:
+    """A value that moves linearly from ``start`` to ``end`` over ``steps`` steps, then stays.
+
+    >>> [Ramp(1, 5, 2)(step) for step in range(4)]
+    [1.0, 3.0, 5.0, 5.0]
+    """
+
+    start: float
+    end: float
+    steps: int
+
+    def __post_init__(self) -> None:
+        require_number("a Ramp's start", self.start, above=True)
+        require_number("a Ramp's end", self.end, above=True)
+        require_count("a Ramp's steps", self.steps)
+
+    def __call__(self, step: int) -> float:
+        if step >= self.steps:
+            return float(self.end)
+        return self.start + (self.end - self.start) * step / self.steps
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    """The fields of a :class:`Recipe`."""
+
+    lr: float = 0.01
+    momentum: float = 0.78
+    update: str = "adaptive"
+    kl_clip: float | None = None
+    recurrent_rate: float = 1.0
+    fallback_rate: float = 1.0
+    anneal_steps: int | None = 150
+
+    input_damping: Schedule = 0.01
+    gradient_damping: Schedule = 0.01
+    pi_damping: bool = False
+    input_power: float = 0.5
+    gradient_power: float = 0.5
+    method: Literal["auto", "cholesky", "eigh", "products"] = "auto"
+    precondition_bias: bool = True
+
+    factor_decay: float = 0.75
+    # A prime, so that a loop which takes turns between tasks is sampled in each of them.
+    factor_interval: Schedule = Ramp(1, 13, 48)
+    inverse_interval: Schedule = Ramp(1, 39, 76)
+    sample_rows: int | None = 1024
+    through_time: bool = True
+    max_dense: int = 2048
+
+    def __post_init__(self) -> None:
+        require_choice("method", self.method, ("auto", "cholesky", "eigh", "products"))
+        for name in ("lr", "recurrent_rate", "fallback_rate"):
+            require_number(name, getattr(self, name))
+        for name in ("momentum", "factor_decay"):
+            require_number(name, getattr(self, name), 0, 1)
+        for name in ("pi_damping", "precondition_bias", "through_time"):
+            require_choice(name, getattr(self, name), (True, False))
+        for name in SCHEDULED:
+            self._at(name, 0)
+        require_count("max_dense", self.max_dense, 0)
+        for name in ("sample_rows", "anneal_steps"):
+            if getattr(self, name) is not None:
+                require_count(name, getattr(self, name))
+        if self.kl_clip is not None:
+            require_number("kl_clip", self.kl_clip, above=True)
+        for name in ("input_power", "gradient_power"):
+            require_number(name, getattr(self, name))
+            possible = {"cholesky": (0, 1), "products": (0, 0.25, 0.5, 0.75, 1)}.get(self.method)
+            if possible:
+                require_choice(
+                    f"with method={self.method!r}, {name}", getattr(self, name), possible
+                )
+
+    def _at(self, name: str, step: int) -> float:
+        """Return the value of a scheduled field at ``step``."""
+        value = getattr(self, name)
+        value = value(step) if callable(value) else value
+        if name.endswith("interval"):
+            require_number(name, value, 1)
+        else:
+            require_number(name, value, above=True)
+        return float(value)
+
+    def _annealing(self, step: int) -> float:
+        """Return what multiplies the rate at ``step``, besides the user's schedule."""
+        if self.anneal_steps is None:
+            return 1.0
+        return max(0.1, 1 / math.sqrt(1 + step / self.anneal_steps))
