@@ -1,0 +1,39 @@
+"""Tasks of 3,000 steps, on ordinary models of stock layers with stock initialisation.
+
+No default of K-FAC's may be chosen with a look at the `SEALED` tasks. Whoever tunes after running
+one must say so, move it to `OPEN` and seal a new one.
+"""
+
+from collections.abc import Callable
+from os import PathLike
+from pathlib import Path
+
+from kfac_gru.compare import Task
+
+from . import digits, finetune, language, phonemes, ppo, tagger
+
+OPEN = ("characters", "words", "tagger", "hybrid", "finetune", "ppo")
+SEALED = ("tied", "phonemes", "digits")
+
+_BUILDERS: dict[str, Callable[[Path], Task]] = {
+    "characters": language.characters,
+    "words": language.words,
+    "tagger": tagger.task,
+    "hybrid": language.hybrid,
+    "finetune": finetune.task,
+    "forgetting": finetune.forgetting,
+    "ppo": lambda data: ppo.task(),
+    "tied": language.tied,
+    "phonemes": phonemes.task,
+    "digits": digits.task,
+}
+
+
+def load(name: str, data: str | PathLike[str]) -> Task:
+    """Build a task from the files in the folder `data`.
+
+    Besides `OPEN` and `SEALED` there is "forgetting": "finetune", validated on the old text.
+    """
+    if name not in _BUILDERS:
+        raise ValueError(f"unknown task '{name}'; choose from {', '.join(_BUILDERS)}")
+    return _BUILDERS[name](Path(data))

@@ -1,0 +1,58 @@
+"""The data files, and their text as windows of codes."""
+
+import hashlib
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+
+import torch
+from torch import Generator, Tensor
+
+SHAKESPEARE = "tinyshakespeare/input.txt"
+WIKI_TRAIN, WIKI_HELD_OUT = "wikitext2/test.txt", "wikitext2/valid.txt"
+DICTIONARY = "cmudict/cmudict.dict"
+RECORDINGS = "spoken_digits/recordings.zip"
+# The start of each file's SHA-256. The saved runs of the rivals hold for these files only.
+_DIGESTS = {
+    SHAKESPEARE: "86c4e6aa9db7c042",
+    WIKI_TRAIN: "d790b833ef8cf03a",
+    WIKI_HELD_OUT: "f0737ed31fc13290",
+    DICTIONARY: "81917843c7f44ce2",
+    RECORDINGS: "b9d37228bf33e91a",
+}
+
+
+def read(data: Path, name: str) -> bytes:
+    content = (data / name).read_bytes()
+    if not hashlib.sha256(content).hexdigest().startswith(_DIGESTS[name]):
+        raise ValueError(f"{data / name} is not the published file: see docs/compare.md")
+    return content
+
+
+def coder(training: Sequence[str], size: int) -> Callable[[Sequence[str]], Tensor]:
+    """Code the commonest symbols of `training` from 1 to `size` - 1, and any other as 0."""
+    common = Counter(training).most_common(size - 1)
+    index = {symbol: code for code, (symbol, _) in enumerate(common, start=1)}
+    return lambda symbols: torch.tensor([index.get(symbol, 0) for symbol in symbols])
+
+
+def epochs(codes: Tensor, batch: int, length: int) -> Callable[[Generator], Iterator[Tensor]]:
+    """Shuffled ``(batch, ..., length)`` windows that cover `codes` once, from a new offset."""
+
+    def epoch(generator: Generator) -> Iterator[Tensor]:
+        offset = int(torch.randint(length, (), generator=generator))
+        windows = codes[offset:].unfold(0, length, length)
+        return (windows[rows] for rows in shuffled(len(windows), batch, generator))
+
+    return epoch
+
+
+def shuffled(count: int, batch: int, generator: Generator) -> Tensor:
+    """Indices below `count`, one full batch a row."""
+    return torch.randperm(count, generator=generator)[: count - count % batch].view(-1, batch)
+
+
+def sample(codes: Tensor, batches: int, batch: int, length: int) -> list[Tensor]:
+    """Batches of windows, evenly spaced over `codes`."""
+    windows, count = codes.unfold(0, length, length), batches * batch
+    return list(windows[torch.arange(count) * len(windows) // count].split(batch))

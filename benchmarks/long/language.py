@@ -1,0 +1,107 @@
+"""Language models: of characters, of words, and a GRU under a Transformer. Nats a symbol."""
+
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from kfac_gru.compare import Task
+
+from . import corpus
+
+LETTERS, WORDS = 66, 1000
+
+
+class LanguageModel(nn.Module):
+    def __init__(
+        self, symbols: int, width: int, hidden: int, dropout: float = 0.0, tied: bool = False
+    ) -> None:
+        super().__init__()
+        self.embedding = nn.Embedding(symbols, width)
+        self.rnn = nn.GRU(width, hidden, batch_first=True)
+        self.dropout = nn.Dropout(dropout)
+        self.head = nn.Linear(hidden, symbols)
+        if tied:
+            self.head.weight = self.embedding.weight
+
+    def forward(self, codes: Tensor) -> Tensor:
+        states, _ = self.rnn(self.dropout(self.embedding(codes)))
+        return self.head(self.dropout(states))
+
+
+class Hybrid(nn.Module):
+    """The GRU stands in for position codes under six causal, post-norm Transformer layers."""
+
+    def __init__(self, width: int = 32) -> None:
+        super().__init__()
+        self.embedding = nn.Embedding(LETTERS, width)
+        self.rnn = nn.GRU(width, width, batch_first=True)
+        layer = nn.TransformerEncoderLayer(width, 2, 2 * width, dropout=0.0, batch_first=True)
+        self.encoder = nn.TransformerEncoder(layer, 6, enable_nested_tensor=False)
+        self.head = nn.Linear(width, LETTERS)
+
+    def forward(self, codes: Tensor) -> Tensor:
+        mask = nn.Transformer.generate_square_subsequent_mask(codes.shape[1], codes.device)
+        states, _ = self.rnn(self.embedding(codes))
+        return self.head(self.encoder(states, mask, is_causal=True))
+
+
+def next_symbol_loss(model: nn.Module, windows: Tensor) -> Tensor:
+    return F.cross_entropy(model(windows[:, :-1]).flatten(0, 1), windows[:, 1:].flatten())
+
+
+def next_symbol(
+    name: str,
+    model: Callable[[], nn.Module],
+    codes: tuple[Tensor, Tensor],
+    batch: int,
+    length: int,
+    steps: int = 3000,
+) -> Task:
+    """Train on the first of `codes`, and validate on 16 batches of the second."""
+    return Task(
+        name,
+        model=model,
+        batches=corpus.epochs(codes[0], batch, length + 1),
+        validation=corpus.sample(codes[1], 4, 4 * batch, length + 1),
+        loss=next_symbol_loss,
+        steps=steps,
+        version="1",
+    )
+
+
+def characters(data: Path) -> Task:
+    model = partial(LanguageModel, LETTERS, 32, 128)
+    return next_symbol("characters", model, shakespeare(data), batch=32, length=40)
+
+
+def hybrid(data: Path) -> Task:
+    return next_symbol("hybrid", Hybrid, shakespeare(data), batch=8, length=32)
+
+
+def words(data: Path) -> Task:
+    model = partial(LanguageModel, WORDS, 64, 128, dropout=0.2)
+    return next_symbol("words", model, _wikitext(data), batch=16, length=32)
+
+
+def tied(data: Path) -> Task:
+    model = partial(LanguageModel, WORDS, 96, 96, dropout=0.2, tied=True)
+    return next_symbol("tied", model, _wikitext(data), batch=16, length=32)
+
+
+def shakespeare(data: Path) -> tuple[Tensor, Tensor]:
+    """The first nine tenths, and the last."""
+    text = corpus.read(data, corpus.SHAKESPEARE).decode()
+    codes, split = corpus.coder(text, LETTERS)(text), len(text) * 9 // 10
+    return codes[:split], codes[split:]
+
+
+def _wikitext(data: Path) -> tuple[Tensor, Tensor]:
+    train, held_out = (
+        corpus.read(data, name).decode().lower().split()
+        for name in (corpus.WIKI_TRAIN, corpus.WIKI_HELD_OUT)
+    )
+    code = corpus.coder(train, WORDS)
+    return code(train), code(held_out)
