@@ -180,4 +180,4 @@ def assert_factors(optimizer, tape, tolerance=1e-9):
 def paths(optimizer):
     """Read the capture paths in use off the summary."""
     words = set(optimizer.summary().split())
-    return words & {"gradients", "gates", "recompute"}
+    return words & {"gradients", "gates", "recompute", "fused"}

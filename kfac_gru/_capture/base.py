@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from typing import Any, Literal, NamedTuple
+from typing import Any, ClassVar, Literal, NamedTuple
 
 from torch import Tensor, nn
 
@@ -33,11 +33,19 @@ class Capture(ABC):
         free: the parameters that have no block yet. Those that get one here are removed.
     """
 
+    rank: ClassVar[int] = 0
+    modules: ClassVar[tuple[type[nn.Module], ...]]
+
     def __init__(self, module: nn.Module, name: str, recorder: Recorder, free: set[Tensor]) -> None:
         self.recorder = recorder
         self.sites: list[Site] = []
         self._site_of: dict[Tensor, Site] = {}
         self.declare(module, name, free)
+
+    @classmethod
+    def accepts(cls, module: nn.Module) -> bool:
+        """Tell whether a module is of this kind."""
+        return isinstance(module, cls.modules)
 
     @property
     @abstractmethod
@@ -51,6 +59,10 @@ class Capture(ABC):
     @abstractmethod
     def call(self, *args: Any, **kwargs: Any) -> Any:
         """Return what :attr:`function` returns, tapped for the backward pass."""
+
+    def stand_in(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        """Return what is to run in the place of a function that the module calls."""
+        return self.call if function is self.function else function
 
     def site_of(self, weights: Sequence[Tensor | None]) -> Site | None:
         """Find the site by the weights that a call really uses, unless it is frozen."""

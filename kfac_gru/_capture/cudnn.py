@@ -1,14 +1,16 @@
 """The two capture paths that read cuDNN's reserve space, and the check that guards them."""
 
 import warnings
-from typing import Any, Protocol
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from ..kernels._reserve import reserve_slots, unpack_reserve_space
+from ..kernels._stack import Stack
 from .recorder import Recorder, plain_arithmetic
-from .recurrent import Direction, Kind, Rows
+from .recurrent import Direction, Rows
 from .sweep import Sweep
 
 _AFTER_BACKWARD = (2, 0, 1, 5)  # The slots of g_Wh, g_Wr, g_Wi and g_Rh.
@@ -17,14 +19,12 @@ _AFTER_BACKWARD = (2, 0, 1, 5)  # The slots of g_Wh, g_Wr, g_Wi and g_Rh.
 _TOLERANCE = {torch.float64: 1e-6, torch.float32: 0.03, torch.float16: 0.1, torch.bfloat16: 0.25}
 
 
-class Equations(Protocol):
-    """The ways from a GRU's sweep to its rows."""
+class Equations(NamedTuple):
+    """The ways to a GRU's rows: from its sweep alone, with cuDNN's gates, or with its ``g``."""
 
-    KIND: Kind
-
-    def as_rows(self, sweep: Sweep, g: Tensor) -> Rows: ...
-
-    def rows_from_reserve(self, sweep: Sweep, r: Tensor, i: Tensor, hfc: Tensor) -> Rows: ...
+    recompute: Callable[[Sweep], Rows]
+    from_gates: Callable[..., Rows]
+    from_gradients: Callable[[Sweep, Tensor], Rows]
 
 
 class ReserveReader:
@@ -44,13 +44,7 @@ class ReserveReader:
 
     @classmethod
     def attach(
-        cls,
-        recorder: Recorder,
-        gru: Equations,
-        x: Tensor,
-        y: Tensor,
-        directions: int,
-        sizes: list[int] | None,
+        cls, recorder: Recorder, gru: Equations, stack: Stack, x: Tensor, y: Tensor
     ) -> "ReserveReader | None":
         """Return a reader if cuDNN computed ``y`` and its reserve space may be used."""
         node: Any = y.grad_fn
@@ -59,13 +53,13 @@ class ReserveReader:
         # Under checkpointing or offloading, asking for the buffer would make another one.
         if torch._C._autograd._top_saved_tensors_default_hooks(True) is not None:
             return None
+        directions, sizes = 1 + stack.bidirectional, stack.sizes()
         hidden = y.shape[-1] // directions
-        steps, batch = y.shape[:2] if sizes is None else (len(sizes), sizes[0])
         rows = y.shape[:-1].numel()
         layout = {"dtype": y.dtype, "rows": rows, "hidden": hidden, "directions": directions}
         # All that may lead cuDNN to another algorithm. Lengths are told apart by doubling.
-        setup = (y.device, y.dtype, x.shape[-1], hidden, directions, sizes is None, batch)
-        reader = cls(recorder, gru, node._saved_result3, layout, (*setup, int(steps).bit_length()))
+        setup = (y.device, y.dtype, x.shape[-1], hidden, directions, x.dim(), sizes[0])
+        reader = cls(recorder, gru, node._saved_result3, layout, (*setup, len(sizes).bit_length()))
         node.register_hook(reader._after_backward)
         return reader
 
@@ -101,7 +95,7 @@ class ReserveReader:
         layouts = self._recorder.layouts
         rows = self._read(path, direction, sweep) if layouts.get(key, True) else None
         if key not in layouts or rows is None:
-            recomputed = self._gru.KIND.rows(sweep)
+            recomputed = self._gru.recompute(sweep)
             verdict = rows is not None and _matches(rows, recomputed, self._layout["dtype"])
             if verdict is False and all(layouts.values()):
                 warnings.warn(
@@ -124,11 +118,13 @@ class ReserveReader:
             return None
         if path == "gradients":
             slots = slots if select is None else slots[select]
-            return self._gru.as_rows(sweep, torch.stack([slots[:, s] for s in _AFTER_BACKWARD], 1))
+            return self._gru.from_gradients(
+                sweep, torch.stack([slots[:, s] for s in _AFTER_BACKWARD], 1)
+            )
         gates = unpack_reserve_space(
             self._reserve, **self._layout, direction=direction.index, select=select
         )
-        return self._gru.rows_from_reserve(sweep, *gates)
+        return self._gru.from_gates(sweep, *gates)
 
 
 def _matches(rows: Rows, expected: Rows, dtype: torch.dtype) -> bool | None:

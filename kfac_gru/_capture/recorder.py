@@ -17,6 +17,7 @@ from .._settings import Settings
 
 Tensors = Sequence[Tensor | None]
 Reader = Callable[[Tensors, Tensors], None]
+Listener = Callable[..., None]
 
 
 class _Tap(torch.autograd.Function):
@@ -35,12 +36,17 @@ class _Tap(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
-        ctx.read(ctx, grads)
+        if any(grad is not None for grad in grads):
+            ctx.read(ctx, grads)
         return None, None, *grads
 
     @staticmethod
     def jvp(ctx: Any, *tangents: Tensor | None) -> tuple[Tensor | None, ...]:
         return tangents[2:]
+
+
+def _read_saved(read: Reader, ctx: Any, grads: Tensors) -> None:
+    read(ctx.saved_tensors, grads)
 
 
 @contextmanager
@@ -105,9 +111,18 @@ class Recorder:
         self, sites: Sequence[Site], outputs: Sequence[Tensor], saved: Tensors, read: Reader
     ) -> tuple[Tensor, ...]:
         """Pass ``outputs`` on, and call ``read(saved, gradients)`` in each backward that counts."""
-        weight = next((w for w in map(self.trained_weight, sites) if w is not None), None)
-        if weight is None or not outputs[0].numel() or not outputs[0].requires_grad:
+        if not outputs[0].numel() or not outputs[0].requires_grad:
             return tuple(outputs)
+        backward = self.listener(sites, partial(_read_saved, read))
+        if backward is None:
+            return tuple(outputs)
+        return tuple(_Tap.apply(backward, saved, *outputs))  # type: ignore[no-untyped-call]
+
+    def listener(self, sites: Sequence[Site], read: Listener) -> Listener | None:
+        """During forward, wrap ``read`` so that it runs only in a backward pass that counts."""
+        weight = next((w for w in map(self.trained_weight, sites) if w is not None), None)
+        if weight is None or not torch.is_grad_enabled():
+            return None
         ddp = DistributedDataParallel._get_active_ddp_module()
         if ddp is not None and not self.has_ddp and ddp.process_group.size() > 1:
             raise RuntimeError(
@@ -116,14 +131,13 @@ class Recorder:
                 "Under Lightning, that is KFAC(self.trainer.model)"
             )
         node = torch.autograd.graph.get_gradient_edge(weight).node
-        backward = partial(self._backward, weight, node, self._in_curvature, read)
-        return tuple(_Tap.apply(backward, saved, *outputs))  # type: ignore[no-untyped-call]
+        return partial(self._backward, weight, node, self._in_curvature, read)
 
     def _backward(
-        self, weight: Tensor, node: Any, own_forward: bool, read: Reader, ctx: Any, grads: Tensors
+        self, weight: Tensor, node: Any, own_forward: bool, read: Listener, *arguments: Any
     ) -> None:
         source = _source(node)
-        if not source or all(grad is None for grad in grads):
+        if not source:
             return
         if self._in_curvature:
             source = _Source.CURVATURE
@@ -141,9 +155,8 @@ class Recorder:
             for site in self.sites:
                 site.clear()
         if source == self._source:
-            saved = ctx.saved_tensors
             with plain_arithmetic(weight):
-                read(saved, grads)
+                read(*arguments)
 
     def _note_gradient(self, weight: Tensor) -> None:
         if weight.grad is not None:

@@ -3,25 +3,34 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from .._curvature.block import Site
 from .._curvature.factor import real_type
+from ..kernels._cell import Weights
+from ..kernels._stack import Pass, run_direction
+from ..kernels.cpu.sweep import reserve_widths
 from .base import Capture, Matrix, join
 from .recorder import Tensors
-from .sweep import Sample, Sweep, Weights
+from .sweep import Sample, Sweep
 
 Rows = dict[str, Tensor]
 
 
 class Kind(NamedTuple):
-    """A recurrent layer's matrices, and the gate equations that give their rows."""
+    """A recurrent layer's matrices, and the two ways to their rows.
+
+    Attributes:
+        rows: recomputes the gates of a sweep.
+        from_reserve: arranges the parts of the native kernels' reserve, each ``[rows, 1, width]``.
+    """
 
     matrices: tuple[Matrix, ...]
     rows: Callable[[Sweep], Rows]
+    from_reserve: Callable[[Rows], Rows]
 
 
 @dataclass
@@ -54,6 +63,31 @@ class RecurrentCapture(Capture):
         site = Site(path + "_reverse" * reverse, path)
         self.add_site(module, site, "recurrent", self.kind.matrices, free, suffix)
 
+    def stand_in(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        return self.run_direction if function is run_direction else super().stand_in(function)
+
+    def run_direction(self, call: Pass) -> tuple[Tensor, ...]:
+        """Run one direction, and read its rows from the reserve if it leaves them there."""
+        recorder, site = self.recorder, self.site_of(call.weights)
+        if call.fused and site and recorder.path != "recompute" and recorder.recipe.through_time:
+            widths = reserve_widths(call.cell, call.weights)
+            read = recorder.listener([site], partial(self._read_reserve, site, call.sizes, widths))
+            return run_direction(call._replace(observers=(*call.observers, read)) if read else call)
+        return self.tap_layer(
+            call.x, call.initial, [call.weights], [call.reverse], call.sizes, run_direction(call)
+        )
+
+    def _read_reserve(
+        self, site: Site, sizes: list[int], widths: dict[str, int], x: Tensor, reserve: Tensor
+    ) -> None:
+        sample = self._sample(site, sizes, x)
+        parts = sample.of_rows(reserve).unsqueeze(1).split(list(widths.values()), 2)
+        rows = dict(zip(widths, parts, strict=True), x=sample.of_rows(x).unsqueeze(1))
+        site.add(self.kind.from_reserve(rows), len(x), "fused")
+
+    def _sample(self, site: Site, sizes: list[int], like: Tensor) -> Sample:
+        return Sample(sizes, self.recorder.choose(site, sizes[0], sum(sizes) / sizes[0]), like)
+
     def read(self, direction: Direction) -> None:
         """Add a direction's rows by recomputing its gates."""
         direction.site.add(self.kind.rows(direction.sweep()), direction.total, "recompute")
@@ -64,22 +98,24 @@ class RecurrentCapture(Capture):
         initial: Sequence[Tensor],
         weights: Sequence[Weights],
         reverse: Sequence[bool],
-        batch_sizes: list[int] | None,
+        sizes: list[int],
         outputs: Sequence[Tensor],
         read: Callable[[Direction], None] | None = None,
     ) -> tuple[Tensor, ...]:
         """Tap the ``outputs`` of one layer: its rows, then its final states.
 
-        ``x`` and the rows are ``[steps, batch, width]``, or packed if ``batch_sizes`` is given.
+        ``x`` and the rows are ``[steps, batch, width]``, or packed as ``sizes`` says.
         States are ``[directions, batch, width]``; ``weights`` and ``reverse`` go by direction.
         """
         sites = [self.site_of(direction) for direction in weights]
-        if not any(sites):
+        if not any(sites) or not torch.is_grad_enabled():
             return tuple(outputs)
-        sizes = [x.shape[1]] * len(x) if batch_sizes is None else batch_sizes
         y = outputs[0]
-        if read is None:  # Only cuDNN forbids the caller to overwrite the input and the output.
-            x, y = x.detach().clone(), y.detach().clone()
+        # Only cuDNN forbids the caller to overwrite the output, and the input unless it casts that.
+        if read is None:
+            y = y.detach().clone()
+        if read is None or x.dtype != y.dtype:
+            x = x.detach().clone()
         saved = [x, y, *initial, *(tensor for direction in weights for tensor in direction)]
         backward = partial(self._backward, sites, reverse, sizes, read or self.read)
         return self.recorder.tap([site for site in sites if site], outputs, saved, backward)
@@ -96,8 +132,7 @@ class RecurrentCapture(Capture):
         total = sum(sizes)
         for index, site in enumerate(sites):
             if site is not None and (weight := self.recorder.trained_weight(site)) is not None:
-                chosen = self.recorder.choose(site, sizes[0], total / sizes[0])
-                sample = Sample(sizes, chosen, weight)
+                sample = self._sample(site, sizes, weight)
                 build = partial(self._sweep, saved, grads, sample, index, reverse[index], weight)
                 read(Direction(site, index, total, sample, build))
 

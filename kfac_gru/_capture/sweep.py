@@ -2,25 +2,15 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from ..kernels._cell import Weights
 from ..kernels._gates import Steps, time_steps
 from .recorder import to_device
-
-
-class Weights(NamedTuple):
-    """The tensors of one layer and direction, under torch's names."""
-
-    weight_ih: Tensor | None
-    weight_hh: Tensor
-    bias_ih: Tensor | None = None
-    bias_hh: Tensor | None = None
-    weight_hr: Tensor | None = None
 
 
 @dataclass

@@ -19,6 +19,8 @@ class ConvCapture(Capture):
     Each group of a grouped convolution is a matrix with factors of its own.
     """
 
+    modules = (nn.Conv1d, nn.Conv2d)
+
     @property
     def function(self) -> Callable[..., Any]:
         return torch.conv1d if len(self._kernel) == 1 else torch.conv2d

@@ -18,6 +18,14 @@ _MATRIX = Matrix("weight", "bias", ("",), ("a", (0,)), ("g", (0,)))
 class LinearCapture(Capture):
     """Every position along the leading dimensions is a row."""
 
+    modules = (nn.Linear,)
+
+    @classmethod
+    def accepts(cls, module: nn.Module) -> bool:
+        # Attention uses the weights of its output layer without calling that layer.
+        attention = nn.modules.linear.NonDynamicallyQuantizableLinear
+        return super().accepts(module) and not isinstance(module, attention)
+
     @property
     def function(self) -> Callable[..., Any]:
         return functional.linear
@@ -44,6 +52,8 @@ class LinearCapture(Capture):
 
 class EmbeddingCapture(Capture):
     """A look-up is a product with one-hot rows, so ``A`` is diagonal: the words' frequencies."""
+
+    modules = (nn.Embedding,)
 
     @property
     def function(self) -> Callable[..., Any]:

@@ -1,19 +1,24 @@
 """The stock GRU. Its arithmetic is in :mod:`kfac_gru.kernels`."""
 
+from collections.abc import Callable
+
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn.functional import linear
 
 from .._capture.base import Matrix
-from .._capture.recurrent import Kind, Rows
+from .._capture.cudnn import Equations, ReserveReader
+from .._capture.recurrent import Direction, Kind, Rows
+from .._capture.stock import StockCapture
 from .._capture.sweep import Sweep
 from .._curvature.block import Role
 from ..kernels._gates import SLOTS, Gates, gate_gradients, gru_gate_forward
+from ..kernels._stack import Stack
 
 ROLES: dict[str, Role] = {"r": "filter", "i": "memory", "h": "candidate"}
 
 
-def as_rows(sweep: Sweep, g: Tensor) -> Rows:
+def _as_rows(sweep: Sweep, g: Tensor) -> Rows:
     """Pair the four distinct gate gradients with the two distinct inputs."""
     return {"x": sweep.x.unsqueeze(1), "h": sweep.h_prev.unsqueeze(1), "g": g}
 
@@ -27,7 +32,7 @@ def _from_gates(sweep: Sweep, gates: Gates) -> Rows:
         sweep.reverse,
         sweep.through_time,
     )
-    return as_rows(sweep, g)
+    return _as_rows(sweep, g)
 
 
 def _recompute(sweep: Sweep) -> Rows:
@@ -37,7 +42,7 @@ def _recompute(sweep: Sweep) -> Rows:
     return _from_gates(sweep, gates)
 
 
-def rows_from_reserve(sweep: Sweep, r: Tensor, i: Tensor, hfc: Tensor) -> Rows:
+def _from_cudnn_gates(sweep: Sweep, r: Tensor, i: Tensor, hfc: Tensor) -> Rows:
     """Complete cuDNN's gates with ``n``. Solving ``h`` for it would be 0/0 on a saturated gate."""
     weight, _, bias, *_ = sweep.weights
     assert weight is not None
@@ -53,6 +58,26 @@ def _matrix(suffix: str, source: str, *gates: str) -> Matrix:
     return Matrix(f"weight_{suffix}", f"bias_{suffix}", gates, a, ("g", slots), roles)
 
 
-KIND = Kind(
-    (_matrix("ih", "x", "Wr", "Wi", "Wh"), _matrix("hh", "h", "Rr", "Ri", "Rh")), _recompute
-)
+def _from_reserve(rows: Rows) -> Rows:
+    r, i, wh, rh = rows["g"].chunk(4, 2)
+    return rows | {"g": torch.cat([wh, r, i, rh], 1)}
+
+
+class GRUCapture(StockCapture):
+    """``nn.GRU`` and ``nn.GRUCell``."""
+
+    modules = (nn.GRU, nn.GRUCell)
+    kind = Kind(
+        (_matrix("ih", "x", "Wr", "Wi", "Wh"), _matrix("hh", "h", "Rr", "Ri", "Rh")),
+        _recompute,
+        _from_reserve,
+    )
+
+    def declare(self, module: nn.Module, name: str, free: set[Tensor]) -> None:
+        self.declare_stock(module, name, free, "gru")
+
+    def reserve_reader(
+        self, stack: Stack, x: Tensor, y: Tensor
+    ) -> Callable[[Direction], None] | None:
+        equations = Equations(_recompute, _from_cudnn_gates, _as_rows)
+        return ReserveReader.attach(self.recorder, equations, stack, x, y)

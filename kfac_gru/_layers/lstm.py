@@ -6,10 +6,12 @@
 """
 
 import torch
+from torch import Tensor, nn
 from torch.nn.functional import linear
 
 from .._capture.base import Matrix
 from .._capture.recurrent import Kind, Rows
+from .._capture.stock import StockCapture
 from .._capture.sweep import Sweep
 from .._curvature.block import Role
 
@@ -52,13 +54,28 @@ def _rows(sweep: Sweep) -> Rows:
     return {"g": g} | {key: rows.unsqueeze(1) for key, rows in single.items()}
 
 
+def _from_reserve(rows: Rows) -> Rows:
+    return rows | {"g": rows["g"][:, 0].unflatten(1, (4, -1))}
+
+
 _G = ("g", (0, 1, 2, 3))
 _ROLES: tuple[Role, ...] = ("memory", "memory", "plain", "filter")
-KIND = Kind(
+_KIND = Kind(
     (
         Matrix("weight_ih", "bias_ih", ("Wi", "Wf", "Wg", "Wo"), ("x", (0, 0, 0, 0)), _G, _ROLES),
         Matrix("weight_hh", "bias_hh", ("Ri", "Rf", "Rg", "Ro"), ("h", (0, 0, 0, 0)), _G, _ROLES),
         Matrix("weight_hr", None, ("P",), ("m", (0,)), ("dh", (0,))),
     ),
     _rows,
+    _from_reserve,
 )
+
+
+class LSTMCapture(StockCapture):
+    """``nn.LSTM`` and ``nn.LSTMCell``."""
+
+    modules = (nn.LSTM, nn.LSTMCell)
+    kind = _KIND
+
+    def declare(self, module: nn.Module, name: str, free: set[Tensor]) -> None:
+        self.declare_stock(module, name, free, "lstm")

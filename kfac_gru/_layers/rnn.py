@@ -3,13 +3,17 @@
 from functools import partial
 
 import torch
+from torch import Tensor, nn
 from torch.nn.functional import linear
 
 from .._capture.base import Matrix
 from .._capture.recurrent import Kind, Rows
+from .._capture.stock import StockCapture
 from .._capture.sweep import Sweep
-from ..nn._activation import Activation
-from ..nn._cells import project
+from .._capture.variant import VariantCapture
+from ..kernels._activation import Activation
+from ..kernels._cell import project
+from ..nn._layers import RNN
 
 
 def _rows(activation: Activation, sweep: Sweep) -> Rows:
@@ -27,14 +31,29 @@ def _rows(activation: Activation, sweep: Sweep) -> Rows:
     return {"x": sweep.x.unsqueeze(1), "h": sweep.h_prev.unsqueeze(1), "g": g.unsqueeze(1)}
 
 
-def kind(activation: Activation) -> Kind:
-    """Return the kind of an RNN with this activation."""
+def _kind(activation: Activation) -> Kind:
     matrices = (
         Matrix("weight_ih", "bias_ih", ("W",), ("x", (0,)), ("g", (0,))),
         Matrix("weight_hh", "bias_hh", ("R",), ("h", (0,)), ("g", (0,))),
     )
-    return Kind(matrices, partial(_rows, activation))
+    return Kind(matrices, partial(_rows, activation), dict)
 
 
-TANH = kind(Activation("tanh"))
-RELU = kind(Activation("relu"))
+class RNNCapture(StockCapture):
+    """``nn.RNN`` and ``nn.RNNCell``."""
+
+    modules = (nn.RNN, nn.RNNCell)
+
+    def declare(self, module: nn.RNN | nn.RNNCell, name: str, free: set[Tensor]) -> None:
+        self.kind = _kind(Activation(module.nonlinearity))
+        self.declare_stock(module, name, free, f"rnn_{module.nonlinearity}")
+
+
+class RNNVariantCapture(VariantCapture):
+    """A :class:`kfac_gru.nn.RNN` that torch cannot run itself."""
+
+    modules = (RNN,)
+
+    def declare(self, module: RNN, name: str, free: set[Tensor]) -> None:
+        self.kind = _kind(module.config._cell().activations[0])
+        self.declare_variant(module, name, free)

@@ -6,7 +6,8 @@ from typing import ClassVar, Literal
 import torch
 
 from .._checks import require_choice, require_count, require_number
-from ._activation import NAMES, Activation
+from ..kernels._activation import NAMES, Activation
+from ..kernels._cell import STOCK, Cell
 
 _DTYPES = (None, torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
@@ -69,6 +70,9 @@ class _Config:
     def _kept_per_unit(self) -> int:
         raise NotImplementedError
 
+    def _cell(self) -> Cell:
+        raise NotImplementedError
+
     def _is_stock(self) -> bool:
         """Tell whether torch's own layer, and so cuDNN, computes this one."""
         return (
@@ -77,10 +81,10 @@ class _Config:
             and self.input_mode == "linear"
         )
 
-    def _activations(self) -> list[Activation]:
+    def _activations(self) -> tuple[Activation, ...]:
         slopes = {"leaky_relu": self.leaky_relu_slope, "hard_sigmoid": self.hard_sigmoid_slope}
         names = [getattr(self, field) for field in self._ACTIVATIONS]
-        return [Activation(name, slopes.get(name, 0.0)) for name in names]
+        return tuple(Activation(name, slopes.get(name, 0.0)) for name in names)
 
     def _directions(self, layer: int) -> list[tuple[bool, str]]:
         """Return for each direction whether it runs in reverse, and its parameters' suffix."""
@@ -114,6 +118,9 @@ class RNNConfig(_Config):
     def _kept_per_unit(self) -> int:
         return 3
 
+    def _cell(self) -> Cell:
+        return Cell("rnn", self._activations())
+
     def _is_stock(self) -> bool:
         return super()._is_stock() and self.activation in ("tanh", "relu")
 
@@ -143,11 +150,8 @@ class GRUConfig(_Config):
         return 9 + sum(a.name in ("hard_sigmoid", "leaky_relu") for a in self._activations())
 
     def _is_stock(self) -> bool:
-        names = [activation.name for activation in self._activations()]
-        gates = (self.reset_after, self.gate_order, self.flip_z, *names)
-        stock = (True, "reset_first", False, "sigmoid", "sigmoid", "tanh")
-        return super()._is_stock() and gates == stock
+        return super()._is_stock() and self._cell() == STOCK["gru"]
 
-    def _gate_places(self) -> tuple[int, int]:
-        """Return the row blocks of the reset and the update gate."""
-        return (0, 1) if self.gate_order == "reset_first" else (1, 0)
+    def _cell(self) -> Cell:
+        update_first = self.gate_order == "update_first"
+        return Cell("gru", self._activations(), self.reset_after, update_first, self.flip_z)

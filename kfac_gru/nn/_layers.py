@@ -7,7 +7,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 
-from ._cells import run_direction
+from ..kernels._cell import Weights
+from ..kernels._stack import Pass, run_direction
 from ._config import GRUConfig, RNNConfig
 
 
@@ -83,7 +84,7 @@ class Variant(nn.RNNBase):
         return x.new_zeros(shape) if hx is None else hx
 
     def _run(self, x: Tensor, sizes: list[int], h0: Tensor) -> tuple[Tensor, Tensor]:
-        config = self.config
+        config, cell = self.config, self.config._cell()
         if x.shape[1] != config.input_size:
             raise ValueError(f"input_size is {config.input_size}, but the input has {x.shape[1]}")
         if not sizes:
@@ -94,9 +95,11 @@ class Variant(nn.RNNBase):
                 x = torch.dropout(x, self.dropout, self.training)
             outputs = []
             for reverse, suffix in config._directions(layer):
-                weights = [getattr(self, name + suffix, None) for name in config._shapes(layer)]
+                weights: list[Any] = [
+                    getattr(self, n + suffix, None) for n in config._shapes(layer)
+                ]
                 state = h0[len(finals)].unsqueeze(0)
-                y, final = run_direction(config, x, sizes, state, weights, reverse)
+                y, final = run_direction(Pass(cell, x, sizes, [state], Weights(*weights), reverse))
                 outputs.append(y)
                 finals.append(final)
             x = outputs[0] + outputs[1] if config.direction == "sum" else torch.cat(outputs, 1)

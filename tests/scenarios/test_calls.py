@@ -218,7 +218,7 @@ def test_a_step_without_statistics_runs_the_stock_model():
 
 def test_a_layer_that_is_never_called_says_so():
     def bypass(model, words):
-        y = model.gru.forward(model.embed(words))[0]
+        y = nn.GRU.forward(model.gru, model.embed(words))[0]
         loss_of(model.head(model.norm(y)), words).backward()
 
     with pytest.warns(match="gru.l0 has a gradient, but no call") as caught:

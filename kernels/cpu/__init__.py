@@ -1,0 +1,1 @@
+"""The native CPU library: its C++ sources, and the calls into it."""

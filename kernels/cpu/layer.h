@@ -1,0 +1,88 @@
+// One direction of one recurrent layer, as the caller describes it. `_sweep.py` mirrors `Layer`.
+#pragma once
+
+#include "product.h"
+
+enum Kind : Index { kRnn, kGru, kLstm };
+
+struct Activation {
+  enum : Index { kSigmoid, kHardSigmoid, kTanh, kRelu, kLeakyRelu, kNone } name;
+  double slope;
+
+  template <class V>
+  INLINE V operator()(V x) const {
+    if (name == kSigmoid) return sigmoid(x);
+    if (name == kTanh) return hyperbolic_tangent(x);
+    if (name == kHardSigmoid) return clamp(x * Scalar<V>(slope) + Scalar<V>(0.5), 0, 1);
+    if (name == kRelu) return x < 0 ? V{} : x;
+    return name == kNone ? x : x > 0 ? x : x * Scalar<V>(slope);
+  }
+
+  // The gradient at the input, from the output `y` and the gradient there.
+  template <class V>
+  INLINE V backward(V y, V dy) const {
+    if (name == kSigmoid) return dy * (y * (1 - y));
+    if (name == kTanh) return dy * (1 - y * y);
+    if (name == kHardSigmoid) return y <= 0 ? V{} : y >= 1 ? V{} : dy * Scalar<V>(slope);
+    if (name == kRelu) return y <= 0 ? V{} : dy;
+    return name == kNone ? dy : y > 0 ? dy : dy * Scalar<V>(slope);
+  }
+};
+
+// Arrays are contiguous. Those of a weight that is absent, or a gradient not wanted, are null.
+struct Layer {
+  Kind kind;
+  Activation activations[3];  // An RNN's one, or a GRU's reset, update and new gate.
+  Index reset_after, update_first, flip_z;
+  Index is_double, reverse, steps, rows, input, hidden;
+  Index state;  // The width of h, which an LSTM's projection makes less than `hidden`.
+  Index kept;   // The width of a row of the reserve.
+  Index keeps;  // Whether the reserve has a place for every row, or for one time step's only.
+  const Index* sizes;  // The number of live sequences at each time step.
+  void *x, *weight_ih, *weight_hh, *bias_ih, *bias_hh, *weight_hr, *reserve;
+  // Forward writes the outputs to `y`, and turns the initial states in `h` and `c` into the final
+  // ones. Backward reads the outputs' gradients, if any, and turns the final states' gradients into
+  // the initial states'.
+  void *y, *h, *c;
+  void *dx, *d_weight_ih, *d_weight_hh, *d_bias_ih, *d_bias_hh, *d_weight_hr;
+};
+
+// One thread's sequences at one time step: their rows of each array of `Layer`.
+template <class T>
+struct Step {
+  Matrix<T> reserve, y, h, c;
+  Matrix<T> scratch;  // As wide as all gates.
+};
+
+// The values at one place of a row: a vector's worth, or what is left of the row.
+template <class T>
+struct Lanes {
+  Index first, count;
+
+  INLINE Vector<T> operator()(const T* row) const { return load(row + first, count); }
+  INLINE Vector<T> or_zero(const T* row) const { return row ? (*this)(row) : Vector<T>{}; }
+  INLINE void set(T* row, Vector<T> values) const { store(row + first, values, count); }
+};
+
+#define FOR_LANES(at, width) \
+  for (Lanes<T> at{0, width}; at.count > 0; at.first += kLanes<T>, at.count -= kLanes<T>)
+
+// The gradients of a matrix and of its bias, from the gradients `g` at its output and its input.
+template <class T>
+void weight_gradients(const Threads& threads, Matrix<T> g, Matrix<T> input, void* weight,
+                      void* bias, Index first_row = 0) {
+  T* const sums = bias ? static_cast<T*>(bias) + first_row : nullptr;
+  if (weight) {
+    const Matrix<T> all = dense<T>(weight, first_row + g.columns, input.columns);
+    multiply(threads, all.row_range(first_row, g.columns), g.transposed(), input, {}, sums);
+  } else if (sums) {
+    T one = 1;
+    multiply(threads, dense<T>(sums, g.columns, 1), g.transposed(), Matrix<T>{&one, g.rows, 1, 0});
+  }
+}
+
+// A matrix of weights, packed for `input weightᵀ` in forward or for `g weight` in backward.
+template <class T>
+Packed<T> pack(const Threads& threads, Matrix<T> weight, bool forward) {
+  return {threads, forward ? weight.transposed() : weight};
+}

@@ -1,0 +1,212 @@
+// The right-hand side is cut into slabs of kDepth rows, and each slab into contiguous panels a few
+// vectors wide. A tile of the result stays in registers while one panel passes.
+#include "product.h"
+
+#include <array>
+
+namespace {
+
+constexpr int kTileRows = 6, kTileVectors = kRegisters / 8;
+constexpr Index kDepth = 256, kBlockRows = 192;
+template <class T>
+constexpr Index kPanel = kTileVectors * kLanes<T>;
+template <class T>
+constexpr Index kBlockColumns = 2048 / sizeof(T);
+
+template <class T>
+constexpr Index padded(Index columns) {
+  return ceil_div(columns, kLanes<T>) * kLanes<T>;
+}
+
+template <class T>
+struct Tile {
+  Matrix<T> a, c, plus;
+  const T* panel;
+  std::uintptr_t ahead;  // Memory that a later tile will need.
+};
+
+template <class T, int kRows, int kVectors>
+void multiply_tile(const Tile<T>& tile, Index row) {
+  constexpr Index lanes = kLanes<T>;
+  const Index down = tile.a.down, across = tile.a.across;
+  const T *a = tile.a[row], *b = tile.panel, *const end = b + tile.a.columns * kVectors * lanes;
+  std::uintptr_t ahead = tile.ahead;
+  Vector<T> sums[kRows][kVectors];
+  UNROLL for (int i = 0; i < kRows; i++) {
+    UNROLL for (int j = 0; j < kVectors; j++) {
+      sums[i][j] = Vector<T>{};
+      __builtin_prefetch(tile.c[row + i] + j * lanes, 1);
+    }
+  }
+  for (Index k = 0; b != end; b += kVectors * lanes, k += across, ahead += kVectorBytes) {
+    Vector<T> right[kVectors];
+    UNROLL for (int j = 0; j < kVectors; j++) right[j] = load(b + j * lanes);
+    __builtin_prefetch((const void*)ahead, 0, 2);
+    UNROLL for (int i = 0; i < kRows; i++) {
+      const Vector<T> left = splat((a + i * down)[k]);
+      UNROLL for (int j = 0; j < kVectors; j++) sums[i][j] += left * right[j];
+    }
+  }
+  const Index last = tile.c.columns - (kVectors - 1) * lanes;
+  const Matrix<T> c = tile.c, plus = tile.plus;
+  UNROLL for (int i = 0; i < kRows; i++) {
+    UNROLL for (int j = 0; j < kVectors; j++) {
+      const Index count = j == kVectors - 1 ? last : lanes;
+      if (plus.data) sums[i][j] += load(plus[row + i] + j * lanes, count);
+      store(c[row + i] + j * lanes, sums[i][j], count);
+    }
+  }
+}
+
+template <class T, std::size_t... kShape>
+constexpr auto tile_table(std::index_sequence<kShape...>) {
+  return std::array{multiply_tile<T, kShape % kTileRows + 1, kShape / kTileRows + 1>...};
+}
+
+// c = a slab + plus, for at most kDepth columns of `a`.
+template <class T>
+void multiply_slab(Matrix<T> c, Matrix<T> a, const T* slab, Matrix<T> plus) {
+  static constexpr auto tiles = tile_table<T>(std::make_index_sequence<kTileRows * kTileVectors>());
+  // Tiles of nearly equal height: a last one of a single row would run at a fraction of the speed.
+  const Index count = ceil_div(c.rows, kTileRows), height = c.rows / count, taller = c.rows % count;
+  for (Index column = 0; column < c.columns; column += kPanel<T>) {
+    const Index width = least(kPanel<T>, c.columns - column), vectors = ceil_div(width, kLanes<T>);
+    Tile<T> tile{a, c.column_range(column, width), plus.column_range(column, width),
+                 slab + column * a.columns, 0};
+    for (Index i = 0, row = 0; i < count; i++) {
+      const Index rows = height + (i < taller);
+      // The first tiles each fetch a part of the next panel.
+      const Index part = vectors + least(i, kTileVectors - 1);
+      tile.ahead = (std::uintptr_t)tile.panel + part * a.columns * kVectorBytes;
+      tiles[(vectors - 1) * kTileRows + rows - 1](tile, row);
+      row += rows;
+    }
+  }
+}
+
+template <class T>
+void pack_slab(T* slab, Matrix<T> b) {
+  constexpr Index lanes = kLanes<T>;
+  const auto place = [&](Index row, Index column) {
+    const Index first = column / kPanel<T> * kPanel<T>;
+    return slab + first * b.rows + row * padded<T>(least(kPanel<T>, b.columns - first)) + column -
+           first;
+  };
+  if (b.across == 1) {
+    for (Index row = 0; row < b.rows; row++)
+      for (Index column = 0; column < b.columns; column += lanes)
+        store(place(row, column), load(b[row] + column, b.columns - column));
+    return;
+  }
+  for (Index column = 0; column < b.columns; column += lanes) {
+    for (Index row = 0; row < b.rows; row += lanes) {
+      Vector<T> square[lanes];
+      UNROLL for (Index i = 0; i < lanes; i++) {
+        const bool inside = column + i < b.columns;
+        square[i] = inside ? load(b[row] + (column + i) * b.across, b.rows - row) : Vector<T>{};
+      }
+      transpose(square);
+      UNROLL for (Index i = 0; i < lanes; i++)
+        if (row + i < b.rows) store(place(row + i, column), square[i]);
+    }
+  }
+}
+
+// Copies a transposed block, whose columns may lie a power of two apart and so share one set of
+// the cache. Adds the sums of its rows to `sums`, or with `first` stores them.
+template <class T>
+Matrix<T> gather(T* to, Matrix<T> a, T* sums, bool first) {
+  constexpr Index lanes = kLanes<T>, line = 64 / sizeof(T);
+  const Index stride = (ceil_div(a.rows, line) | 1) * line;
+  Vector<T> totals[kBlockRows / lanes] = {};
+  for (Index k = 0; k < a.columns; k++) {
+    const T* from = a.data + k * a.across;
+    for (Index i = 0; i < a.rows; i += lanes) {
+      __builtin_prefetch((const void*)((std::uintptr_t)(from + i) + 8 * a.across * sizeof(T)));
+      const Vector<T> values = load(from + i, a.rows - i);
+      store(to + k * stride + i, values);
+      totals[i / lanes] += values;
+    }
+  }
+  for (Index i = 0; sums && i < a.rows; i += lanes) {
+    const Vector<T> before = first ? Vector<T>{} : load(sums + i, a.rows - i);
+    store(sums + i, before + totals[i / lanes], a.rows - i);
+  }
+  return {to, a.rows, a.columns, 1, stride};
+}
+
+struct alignas(64) Scratch {
+  char slab[kDepth * 2048], block[kDepth * (kBlockRows + 16) * sizeof(double)];
+};
+thread_local Scratch scratch;
+
+template <class T>
+void multiply_here(Matrix<T> c, Matrix<T> a, Matrix<T> b, Matrix<T> plus, T* sums) {
+  T *const slab = (T*)scratch.slab, *const block = (T*)scratch.block;
+  for (Index column = 0; column < c.columns; column += kBlockColumns<T>) {
+    const Index width = least(kBlockColumns<T>, c.columns - column);
+    for (Index k = 0; k == 0 || k < a.columns; k += kDepth) {
+      const Index depth = least(kDepth, a.columns - k);
+      pack_slab(slab, b.row_range(k, depth).column_range(column, width));
+      for (Index row = 0; row < c.rows; row += kBlockRows) {
+        const Index height = least(kBlockRows, c.rows - row);
+        const auto part = [&](Matrix<T> m) {
+          return m.row_range(row, height).column_range(column, width);
+        };
+        Matrix<T> left = a.row_range(row, height).column_range(k, depth);
+        T* const wanted = sums && !column ? sums + row : nullptr;
+        if (wanted || a.across != 1) left = gather(block, left, wanted, k == 0);
+        multiply_slab(part(c), left, slab, part(k ? c : plus));
+      }
+    }
+  }
+}
+
+}  // namespace
+
+template <class T>
+Packed<T>::Packed(const Threads& threads, Matrix<T> b)
+    : rows_(b.data ? b.rows : 0), columns_(b.columns), panels_(rows_ * padded<T>(columns_)) {
+  const Index panels = ceil_div(columns_, kPanel<T>);
+  const Index tasks = threads.tasks(panels, 16 * rows_ * columns_);
+  parallel(threads, tasks, [&](Index task) {
+    const Index first = panels * task / tasks * kPanel<T>;
+    const Index width = least(columns_, panels * (task + 1) / tasks * kPanel<T>) - first;
+    for (Index k = 0; k < rows_; k += kDepth) {
+      const Index depth = least(kDepth, rows_ - k);
+      pack_slab(panels_.data() + k * padded<T>(columns_) + first * depth,
+                b.row_range(k, depth).column_range(first, width));
+    }
+  });
+}
+
+template <class T>
+void Packed<T>::multiply(Matrix<T> c, Matrix<T> a, Matrix<T> plus) const {
+  for (Index row = 0; row < c.rows; row += kBlockRows) {
+    const Index height = least(kBlockRows, c.rows - row);
+    for (Index k = 0; k < rows_; k += kDepth) {
+      multiply_slab(c.row_range(row, height),
+                    a.row_range(row, height).column_range(k, least(kDepth, rows_ - k)),
+                    panels_.data() + k * padded<T>(columns_), (k ? c : plus).row_range(row, height));
+    }
+  }
+}
+
+template <class T>
+void multiply(const Threads& threads, Matrix<T> c, Matrix<T> a, Matrix<T> b, Matrix<T> plus,
+              T* sums) {
+  const Index work = c.rows * padded<T>(c.columns) * a.columns;
+  const Index tasks = threads.tasks(c.rows / (2 * kTileRows), work);
+  parallel(threads, tasks, [&](Index task) {
+    const Index first = c.rows * task / tasks, count = c.rows * (task + 1) / tasks - first;
+    multiply_here(c.row_range(first, count), a.row_range(first, count), b,
+                  plus.row_range(first, count), sums ? sums + first : nullptr);
+  });
+}
+
+template class Packed<float>;
+template class Packed<double>;
+template void multiply(const Threads&, Matrix<float>, Matrix<float>, Matrix<float>, Matrix<float>,
+                       float*);
+template void multiply(const Threads&, Matrix<double>, Matrix<double>, Matrix<double>,
+                       Matrix<double>, double*);

@@ -1,0 +1,64 @@
+// Matrix products in float or double. Each entry is summed in one fixed order, so a result does
+// not depend on the number of threads.
+#pragma once
+
+#include <memory>
+#include <new>
+
+#include "threads.h"
+
+// A view. One of its two strides must be 1, and for a result that must be `across`.
+template <class T>
+struct Matrix {
+  T* data = nullptr;
+  Index rows = 0, columns = 0, down = 0, across = 1;
+
+  T* operator[](Index row) const { return data + row * down; }
+  Matrix transposed() const { return {data, columns, rows, across, down}; }
+  Matrix row_range(Index first, Index count) const {
+    return {data ? data + first * down : nullptr, count, columns, down, across};
+  }
+  Matrix column_range(Index first, Index count) const {
+    return transposed().row_range(first, count).transposed();
+  }
+};
+
+template <class T>
+Matrix<T> dense(void* data, Index rows, Index columns) {
+  return {static_cast<T*>(data), rows, columns, columns, 1};
+}
+
+// A vector as every row of a matrix, such as a bias.
+template <class T>
+Matrix<T> repeated(void* data, Index columns) {
+  return {static_cast<T*>(data), 0, columns, 0, 1};
+}
+
+// Uninitialized memory that starts at a cache line. Throws std::bad_alloc.
+template <class T>
+class Buffer {
+  std::unique_ptr<char[]> bytes_;
+
+ public:
+  explicit Buffer(Index count) : bytes_(new char[count * sizeof(T) + 64]) {}
+  T* data() const { return (T*)(bytes_.get() + -(std::uintptr_t)bytes_.get() % 64); }
+};
+
+// A right-hand side, copied into the order in which products read it. For one that is used often.
+template <class T>
+class Packed {
+  Index rows_, columns_;
+  Buffer<T> panels_;
+
+ public:
+  Packed(const Threads& threads, Matrix<T> b);
+
+  // c = a b + plus, on this thread. `plus` may be `c` or empty; the rows of `a` are contiguous.
+  void multiply(Matrix<T> c, Matrix<T> a, Matrix<T> plus = {}) const;
+};
+
+// c = a b + plus, where `plus` may be `c` or empty. With `sums`, which needs a transposed `a`, the
+// sum of each row of `a` is stored there too.
+template <class T>
+void multiply(const Threads& threads, Matrix<T> c, Matrix<T> a, Matrix<T> b, Matrix<T> plus = {},
+              T* sums = nullptr);

@@ -1,0 +1,139 @@
+// The sweeps through time. In every kind's reserve, a row starts with one place for each gate:
+// forward finds the input's term there, and backward leaves the gradient of that term.
+#include "gru.h"
+#include "lstm.h"
+#include "rnn.h"
+
+namespace {
+
+// Sequences are independent, so each task takes some of them through all steps without waiting.
+Index count_tasks(const Threads& threads, const Layer& layer, Index gates) {
+  return threads.tasks(ceil_div(layer.sizes[0], 4), layer.rows * gates * layer.state);
+}
+
+// The first sequence of a task, such that all tasks have about as many rows.
+Index first_sequence(const Layer& layer, Index task, Index tasks) {
+  Index sequence = 0, length = layer.steps;
+  for (Index rows = 0; rows * tasks < layer.rows * task; sequence++, rows += length)
+    while (layer.sizes[length - 1] <= sequence) length--;
+  return sequence;
+}
+
+// Calls `visit(step, its first row)` for each task and time step.
+template <class T, class Visit>
+void for_each_step(const Threads& threads, const Layer& layer, Index gates, bool descending,
+                   const Visit& visit) {
+  const Index batch = layer.sizes[0], tasks = count_tasks(threads, layer, gates);
+  const Buffer<T> scratch(batch * gates);
+  parallel(threads, tasks, [&](Index task) {
+    const Index first = first_sequence(layer, task, tasks);
+    const Index end = first_sequence(layer, task + 1, tasks);
+    for (Index count = 0, done = 0; count < layer.steps; count++) {
+      const Index size = layer.sizes[descending ? layer.steps - 1 - count : count];
+      const Index row = first + (descending ? layer.rows - done - size : done);
+      const Index live = least(end, size) - first;
+      done += size;
+      if (live <= 0) continue;
+      const auto rows = [&](void* data, Index width, Index from) {
+        return dense<T>(data, 0, width).row_range(from, live);
+      };
+      visit(Step<T>{rows(layer.reserve, layer.kept, layer.keeps ? row : first),
+                    rows(layer.y, layer.state, row), rows(layer.h, layer.state, first),
+                    rows(layer.c, layer.hidden, first), rows(scratch.data(), gates, first)},
+            row);
+    }
+  });
+}
+
+// Without a matrix, each gate takes the input as it is.
+template <class T>
+void repeat_input(Matrix<T> terms, Matrix<T> x, Matrix<T> bias) {
+  for (Index row = 0; row < x.rows; row++) {
+    for (Index gate = 0; gate < terms.columns; gate += x.columns) {
+      const T* shift = bias.column_range(gate, x.columns).data;
+      FOR_LANES(at, x.columns) at.set(terms[row] + gate, at(x[row]) + at.or_zero(shift));
+    }
+  }
+}
+
+template <class T>
+void sum_gates(Matrix<T> dx, Matrix<T> g) {
+  for (Index row = 0; row < dx.rows; row++) {
+    FOR_LANES(at, dx.columns) {
+      Vector<T> sum{};
+      for (Index gate = 0; gate < g.columns; gate += dx.columns) sum += at(g[row] + gate);
+      at.set(dx[row], sum);
+    }
+  }
+}
+
+// A product inside the sweep finds its rows in the cache, but reads its weights at every step. With
+// few rows a step and weights that do not stay in the cache, one product for all rows is faster.
+template <class T>
+bool input_inside_sweep(const Threads& threads, const Layer& layer, Index gates) {
+  const Index rows = layer.rows / layer.steps / count_tasks(threads, layer, gates);
+  const Index bytes = gates * (layer.input + layer.state) * sizeof(T);
+  return !layer.weight_ih || !layer.keeps || rows >= 24 || (rows >= 4 && bytes <= 1 << 19);
+}
+
+template <class T, class Cell>
+void forward(const Threads& threads, const Layer& layer) {
+  const Index gates = Cell::kGates * layer.hidden;
+  const Matrix<T> x = dense<T>(layer.x, layer.rows, layer.input);
+  const Matrix<T> weight = dense<T>(layer.weight_ih, gates, layer.input).transposed();
+  const Matrix<T> bias = repeated<T>(layer.bias_ih, gates);
+  const bool inside = input_inside_sweep<T>(threads, layer, gates);
+  if (!inside) {
+    const Matrix<T> reserve = dense<T>(layer.reserve, layer.rows, layer.kept);
+    multiply(threads, reserve.column_range(0, gates), x, weight, bias);
+  }
+  const Packed<T> packed(threads, inside ? weight : Matrix<T>{});
+  const Cell cell(threads, layer, true);
+  for_each_step<T>(threads, layer, gates, layer.reverse, [&](const Step<T>& step, Index row) {
+    const Matrix<T> terms = step.reserve.column_range(0, gates), now = x.row_range(row, terms.rows);
+    if (!weight.data) repeat_input(terms, now, bias);
+    else if (inside) packed.multiply(terms, now, bias);
+    cell.forward(step);
+  });
+}
+
+template <class T, class Cell>
+void backward(const Threads& threads, const Layer& layer) {
+  const Index gates = Cell::kGates * layer.hidden;
+  const Matrix<T> reserve = dense<T>(layer.reserve, layer.rows, layer.kept);
+  const Matrix<T> g = reserve.column_range(0, gates);
+  const Matrix<T> dx = dense<T>(layer.dx, layer.rows, layer.input);
+  const Matrix<T> weight = dense<T>(layer.weight_ih, gates, layer.input);
+  const bool inside = dx.data && input_inside_sweep<T>(threads, layer, gates);
+  const Packed<T> packed(threads, inside ? weight : Matrix<T>{});
+  const Cell cell(threads, layer, false);
+  for_each_step<T>(threads, layer, gates, !layer.reverse, [&](const Step<T>& step, Index row) {
+    cell.backward(step);
+    const Index live = step.h.rows;
+    if (inside && weight.data) packed.multiply(dx.row_range(row, live), g.row_range(row, live));
+    else if (inside) sum_gates(dx.row_range(row, live), g.row_range(row, live));
+  });
+  if (dx.data && !inside) multiply(threads, dx, g, weight);
+  Cell::gradients(threads, layer, reserve);
+  weight_gradients(threads, g, dense<T>(layer.x, layer.rows, layer.input), layer.d_weight_ih,
+                   layer.d_bias_ih);
+}
+
+template <class T>
+void sweep(const Threads& threads, const Layer& layer, bool back) {
+  if (layer.kind == kRnn) (back ? backward<T, Rnn<T>> : forward<T, Rnn<T>>)(threads, layer);
+  if (layer.kind == kGru) (back ? backward<T, Gru<T>> : forward<T, Gru<T>>)(threads, layer);
+  if (layer.kind == kLstm) (back ? backward<T, Lstm<T>> : forward<T, Lstm<T>>)(threads, layer);
+}
+
+}  // namespace
+
+// Returns 0, or 1 if memory ran out.
+EXPORT int kfac_sweep(const Threads* threads, const Layer* layer, int back) {
+  try {
+    (layer->is_double ? sweep<double> : sweep<float>)(*threads, *layer, back);
+    return 0;
+  } catch (const std::bad_alloc&) {
+    return 1;
+  }
+}

@@ -1,0 +1,65 @@
+"""Send the calls of a model's recurrent layers to the native CPU kernels."""
+
+from functools import partial
+from typing import Any, ClassVar, TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from ..kernels._cell import STOCK
+from ..kernels._stack import Pass, Stack, run_direction
+from ..kernels.cpu.sweep import serves
+from . import override
+from .override import Function
+
+_Model = TypeVar("_Model", bound=nn.Module)
+
+
+def _stack(name: str, *args: Any) -> Any:
+    stack = Stack.parse(*args)
+    if serves(stack.x, (*stack.states, *stack.flat)):
+        return stack.run_fused(STOCK[name])
+    return getattr(torch, name)(*args)
+
+
+def _direction(call: Pass) -> tuple[Tensor, ...]:
+    return run_direction(call._replace(fused=serves(call.x, (*call.initial, *call.weights))))
+
+
+_STAND_INS: dict[Function, Function] = {getattr(torch, n): partial(_stack, n) for n in STOCK}
+_STAND_INS[run_direction] = _direction
+
+
+class Fuser:
+    """The handler that turns torch's calls into fused passes, which a capture then sees."""
+
+    rank: ClassVar[int] = 1
+
+    def stand_in(self, function: Function) -> Function:
+        return _STAND_INS.get(function, function)
+
+
+_FOR_GOOD = Fuser()
+
+
+def recurrent_layers(model: nn.Module) -> list[nn.Module]:
+    """Return the modules that the kernels can run."""
+    return [module for module in model.modules() if isinstance(module, nn.RNNBase)]
+
+
+def fuse(model: _Model) -> _Model:
+    """Run the model's recurrent layers on the native CPU kernels, and return the model.
+
+    ``KFAC(model)`` does this by itself; with this call, any optimizer gets the same speed. The
+    model's class, parameters and ``state_dict`` stay as they are, and its copies and pickles are
+    stock: call ``fuse`` on those again. ``docs/kernels.md`` lists the calls that stay with torch.
+
+    >>> model = fuse(torch.nn.GRU(3, 5))
+    >>> model(torch.zeros(7, 2, 3))[0].shape
+    torch.Size([7, 2, 5])
+    """
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"fuse needs a torch.nn.Module, not {type(model).__name__}")
+    for module in recurrent_layers(model):
+        override.attach(module, _FOR_GOOD)
+    return model
