@@ -5,6 +5,7 @@ one must say so, move it to `OPEN` and seal a new one.
 """
 
 from collections.abc import Callable
+from dataclasses import replace
 from os import PathLike
 from pathlib import Path
 
@@ -27,6 +28,8 @@ _BUILDERS: dict[str, Callable[[Path], Task]] = {
     "phonemes": phonemes.task,
     "digits": digits.task,
 }
+# Where the search for AdamW's rate and weight decay starts, to save it some runs.
+_STARTS = {"words": (0.01, 0.3), "tagger": (0.01, 1.0), "finetune": (0.0025, 0.1)}
 
 
 def load(name: str, data: str | PathLike[str]) -> Task:
@@ -36,4 +39,5 @@ def load(name: str, data: str | PathLike[str]) -> Task:
     """
     if name not in _BUILDERS:
         raise ValueError(f"unknown task '{name}'; choose from {', '.join(_BUILDERS)}")
-    return _BUILDERS[name](Path(data))
+    rate, decay = _STARTS.get(name, (0.01, 0.1))
+    return replace(_BUILDERS[name](Path(data)), rate=rate, weight_decay=decay)

@@ -1,10 +1,24 @@
 // The sweeps through time. In every kind's reserve, a row starts with one place for each gate:
 // forward finds the input's term there, and backward leaves the gradient of that term.
+#include <sys/mman.h>
+
 #include "gru.h"
 #include "lstm.h"
 #include "rnn.h"
 
 namespace {
+
+// A large array comes fresh from the system at each call, and filling it page by page can take
+// longer than the arithmetic. NumPy gives the same advice from the same size on.
+template <class T>
+void advise_huge_pages([[maybe_unused]] void* data, [[maybe_unused]] Index count) {
+#if defined(MADV_HUGEPAGE)
+  constexpr std::uintptr_t kHuge = 2 << 20;
+  const std::uintptr_t bytes = count * sizeof(T), skipped = -(std::uintptr_t)data % kHuge;
+  if (data && bytes >= 2 * kHuge)
+    madvise((char*)data + skipped, (bytes - skipped) / kHuge * kHuge, MADV_HUGEPAGE);
+#endif
+}
 
 // Sequences are independent, so each task takes some of them through all steps without waiting.
 Index count_tasks(const Threads& threads, const Layer& layer, Index gates) {
@@ -82,6 +96,8 @@ void forward(const Threads& threads, const Layer& layer) {
   const Matrix<T> x = dense<T>(layer.x, layer.rows, layer.input);
   const Matrix<T> weight = dense<T>(layer.weight_ih, gates, layer.input).transposed();
   const Matrix<T> bias = repeated<T>(layer.bias_ih, gates);
+  advise_huge_pages<T>(layer.reserve, layer.keeps * layer.rows * layer.kept);
+  advise_huge_pages<T>(layer.y, layer.rows * layer.state);
   const bool inside = input_inside_sweep<T>(threads, layer, gates);
   if (!inside) {
     const Matrix<T> reserve = dense<T>(layer.reserve, layer.rows, layer.kept);
@@ -104,6 +120,7 @@ void backward(const Threads& threads, const Layer& layer) {
   const Matrix<T> g = reserve.column_range(0, gates);
   const Matrix<T> dx = dense<T>(layer.dx, layer.rows, layer.input);
   const Matrix<T> weight = dense<T>(layer.weight_ih, gates, layer.input);
+  advise_huge_pages<T>(layer.dx, layer.rows * layer.input);
   const bool inside = dx.data && input_inside_sweep<T>(threads, layer, gates);
   const Packed<T> packed(threads, inside ? weight : Matrix<T>{});
   const Cell cell(threads, layer, false);

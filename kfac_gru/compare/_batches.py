@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence, pack_sequence, unpack_sequence
+from torch.utils._pytree import KeyPath, keystr, tree_map_with_path
 
 from ._errors import SetupError
 from ._task import Task
@@ -36,20 +37,26 @@ def spread(rows: Tensor, most: int) -> Tensor:
 
 
 def place(batch: Any, device: torch.device, rank: int = 0, ranks: int = 1) -> Any:
-    """Every `ranks`-th example of `batch`, from number `rank` on, on `device`."""
-    if isinstance(batch, PackedSequence):
-        if ranks > 1:
-            examples = _shard(unpack_sequence(batch), rank, ranks)
-            batch = pack_sequence(examples, enforce_sorted=False)
-        return batch.to(device)
-    if isinstance(batch, Tensor):
-        return (_shard(batch, rank, ranks) if ranks > 1 and batch.ndim else batch).to(device)
-    if isinstance(batch, Mapping):
-        return {key: place(value, device, rank, ranks) for key, value in batch.items()}
-    if isinstance(batch, tuple | list):
-        items = [place(item, device, rank, ranks) for item in batch]
-        return type(batch)(*items) if hasattr(batch, "_fields") else type(batch)(items)
-    return batch
+    """Every `ranks`-th example of `batch`, from number `rank` on, on `device`.
+
+    Tensors named as lengths stay where they are: ``pack_padded_sequence`` takes them on a CPU only.
+    """
+
+    def placed(path: KeyPath, leaf: Any) -> Any:
+        if isinstance(leaf, Mapping):  # One that is not a dict, and so not known to torch.
+            return place(dict(leaf), device, rank, ranks)
+        if isinstance(leaf, PackedSequence):
+            if ranks > 1:
+                examples = _shard(unpack_sequence(leaf), rank, ranks)
+                leaf = pack_sequence(examples, enforce_sorted=False)
+            return leaf.to(device)
+        if not isinstance(leaf, Tensor):
+            return leaf
+        if ranks > 1 and leaf.ndim:
+            leaf = _shard(leaf, rank, ranks)
+        return leaf if keystr(path).rstrip("']").endswith("lengths") else leaf.to(device)
+
+    return tree_map_with_path(placed, batch, is_leaf=lambda x: isinstance(x, PackedSequence))
 
 
 def _shard(examples: Any, rank: int, ranks: int) -> Any:

@@ -3,6 +3,7 @@
 import math
 import os
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -11,14 +12,15 @@ import torch
 from torch.optim import Optimizer
 
 from ._errors import SetupError, require
-from ._optimizers import FIRST_RATE, REFERENCE, Entrant, built_in
+from ._optimizers import REFERENCE, Entrant, built_in, rate_tuned
 from ._outcomes import Outcome, Trial
 from ._ranks import Ranks, choose_device
 from ._results import Comparison
 from ._runner import Runner
-from ._search import best_rate, budgets, earliest_hit, tune
+from ._search import MOST_RUNS, Point, best_point, earliest_hit, tune
 from ._task import Task
-from ._train import SCHEDULES
+from ._timing import measure
+from ._train import SCHEDULES, Conditions
 
 
 def compare(
@@ -34,6 +36,9 @@ def compare(
     out: str | os.PathLike[str] | None = None,
     tune_only: bool = False,
     progress: bool = False,
+    clip: float | None = 1.0,
+    tuning_runs: int = MOST_RUNS,
+    rivals: str | os.PathLike[str] | None = None,
 ) -> Comparison:
     """Measure how soon each optimizer reaches tuned AdamW's best validation loss.
 
@@ -42,35 +47,47 @@ def compare(
         optimizers: Any of kfac, kfac-natural, kfac-lbann, sgd, muon and soap. adamw always runs.
         tuned: More optimizers by name, each built from the model and a rate, which is tuned.
         fixed: More optimizers by name, each built from the model alone.
-        seeds: How many seeds to measure. Rates are tuned on the first.
-        schedule: "linear" for a warm-up and a decay, or "constant".
+        seeds: How many seeds to measure. Optimizers are tuned on the first.
+        schedule: "linear" for a warm-up and a decay, "constant", or "plateau".
         device: Where to train; by default a GPU if there is one.
         comm: An mpi4py communicator whose ranks share each batch. All must make this call.
         out: A folder for the journal of finished runs, from which a later call resumes.
-        tune_only: Stop after the rate grids.
+        tune_only: Stop after the tuning.
         progress: Show progress bars, which need the ``plot`` extra.
+        clip: The norm at which every optimizer's gradients are clipped, if any.
+        tuning_runs: The most runs that tuning makes for one optimizer on one task.
+        rivals: A journal file of their own for the optimizers that are not a ``KFAC``.
     """
     tasks = [tasks] if isinstance(tasks, Task) else list(tasks)
     names = [optimizers] if isinstance(optimizers, str) else optimizers
     entrants = [built_in(name, comm) for name in dict.fromkeys([REFERENCE, *names])]
-    entrants += [Entrant(name, build, FIRST_RATE) for name, build in (tuned or {}).items()]
+    entrants += [rate_tuned(name, build) for name, build in (tuned or {}).items()]
     entrants += [Entrant(name, build, None) for name, build in (fixed or {}).items()]
     _check_unique("task", [task.name for task in tasks])
     _check_unique("optimizer", [entrant.name for entrant in entrants])
-    if seeds < 1:
-        raise SetupError(f"seeds must be at least 1, got {seeds}")
+    for name, count in (("seeds", seeds), ("tuning_runs", tuning_runs)):
+        if count < 1:
+            raise SetupError(f"{name} must be at least 1, got {count}")
+    if clip is not None and not clip > 0:
+        raise SetupError(f"clip must be above 0, or None, got {clip}")
     if schedule not in SCHEDULES:
         raise SetupError(f"unknown schedule '{schedule}'; choose from {', '.join(SCHEDULES)}")
     if progress:
         require("plot", "tqdm")
 
-    ranks = Ranks(choose_device(device, comm), comm)
-    runner = Runner(schedule, ranks, None if out is None else Path(out), progress)
+    conditions = Conditions(schedule, clip, Ranks(choose_device(device, comm), comm))
+    journal = None if out is None else Path(out) / "journal.jsonl"
+    runner = Runner(conditions, journal, None if rivals is None else Path(rivals), progress)
     outcomes = []
     for task in tasks:
-        field = [(entrant, _tune(runner, task, entrant)) for entrant in entrants]
-        for seed in range(0 if tune_only else seeds):
-            _measure(runner, task, field, seed, budgets(task.steps, schedule))
+        field: list[tuple[Entrant, Outcome]] = []
+        for entrant in entrants:
+            known = (field and field[0][1].point) or Point(task.rate, task.weight_decay)
+            field.append((entrant, _tune(runner, task, entrant, known, tuning_runs)))
+        if not tune_only:
+            for seed in range(seeds):
+                _search(runner, task, field, seed)
+            _time(conditions, task, field)
         outcomes += [outcome for _, outcome in field]
     return Comparison(runner.settings, outcomes)
 
@@ -80,23 +97,30 @@ def _check_unique(kind: str, names: list[str]) -> None:
         raise SetupError(f"expected one or more {kind}s with different names, got {names}")
 
 
-def _tune(runner: Runner, task: Task, entrant: Entrant) -> Outcome:
-    if entrant.first_rate is None:
+def _tune(runner: Runner, task: Task, entrant: Entrant, known: Point, most: int) -> Outcome:
+    if entrant.first is None:
         return Outcome(task.name, entrant.name, None, {})
-    run = partial(runner.run, "tune", task, entrant, seed=0, steps=task.steps)
-    grid = tune(run, entrant.first_rate)
-    return Outcome(task.name, entrant.name, best_rate(grid), grid)
+    run = partial(runner.run, task, entrant, seed=0, steps=task.steps)
+    grid = tune(run, entrant.first(known), most)
+    return Outcome(task.name, entrant.name, best_point(grid), grid)
 
 
-def _measure(
-    runner: Runner, task: Task, field: list[tuple[Entrant, Outcome]], seed: int, ladder: list[int]
-) -> None:
+def _search(runner: Runner, task: Task, field: list[tuple[Entrant, Outcome]], seed: int) -> None:
     """Add one seed's trial to each outcome. The reference is first in `field`."""
-    target = math.inf
+    target, fitted = math.inf, runner.conditions.schedule == "linear"
     for entrant, outcome in field:
-        run = partial(runner.run, "measure", task, entrant, outcome.rate, seed)
+        run = partial(runner.run, task, entrant, outcome.point, seed)
         full = run(task.steps)
         if entrant.name == REFERENCE:
             target = full.best
-        hit = earliest_hit(run, ladder, target) if math.isfinite(target) else None
+        hit = earliest_hit(run, task.steps, target, fitted) if math.isfinite(target) else None
         outcome.trials.append(Trial(seed, target, full, hit))
+
+
+def _time(conditions: Conditions, task: Task, field: list[tuple[Entrant, Outcome]]) -> None:
+    """Give each outcome its cost, and the reference also its cost on the stock layers."""
+    runs = [(entrant.at(outcome.point), conditions) for entrant, outcome in field]
+    runs.append((runs[0][0], replace(conditions, kernels=False)))
+    *costs, field[0][1].stock_cost = conditions.ranks.share(measure(task, runs))
+    for (_, outcome), cost in zip(field, costs, strict=True):
+        outcome.cost = cost

@@ -5,16 +5,16 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from ._train import Curve
+from ._curve import Curve
 
 Key = dict[str, Any]
 
 
 class Journal:
-    """Curves by key, kept in `folder` if there is one."""
+    """Curves by key, kept in the file `path` if there is one. Processes may share the file."""
 
-    def __init__(self, folder: Path | None) -> None:
-        self._path = None if folder is None else folder / "journal.jsonl"
+    def __init__(self, path: Path | None) -> None:
+        self._path = path
         self._curves: dict[str, Curve] = {}
         if self._path is None:
             return

@@ -4,14 +4,12 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-_WEIGHT_DECAY = 0.01
 
-
-def adamw(parameters: list[nn.Parameter], lr: float) -> Optimizer:
+def adamw(parameters: list[nn.Parameter], lr: float, decay: float) -> Optimizer:
     """AdamW in its fastest form."""
     fused = all(p.is_floating_point() and (p.is_cpu or p.is_cuda) for p in parameters)
     return torch.optim.AdamW(
-        parameters, lr, betas=(0.9, 0.99), weight_decay=_WEIGHT_DECAY, fused=fused
+        parameters, lr, betas=(0.9, 0.99), weight_decay=decay, fused=fused
     )
 
 
@@ -22,15 +20,15 @@ class MuonWithAdamW(Optimizer):
     matrix for each gate, and it costs less.
     """
 
-    def __init__(self, model: nn.Module, lr: float) -> None:
-        super().__init__(model.parameters(), {"lr": lr})
+    def __init__(self, model: nn.Module, lr: float, decay: float) -> None:
+        super().__init__(model.parameters(), {"lr": lr, "weight_decay": decay})
         hidden = _hidden_matrices(model)
         matrices = [p for p in model.parameters() if p in hidden]
         rest = [p for p in model.parameters() if p not in hidden]
-        self._parts = [adamw(rest, lr)] if rest else []
+        self._parts = [adamw(rest, lr, decay)] if rest else []
         if matrices:
             self._parts.append(
-                torch.optim.Muon(matrices, lr, _WEIGHT_DECAY, adjust_lr_fn="match_rms_adamw")
+                torch.optim.Muon(matrices, lr, decay, adjust_lr_fn="match_rms_adamw")
             )
 
     def step(self, closure: None = None) -> None:  # type: ignore[override]
@@ -40,7 +38,11 @@ class MuonWithAdamW(Optimizer):
 
 
 def _hidden_matrices(model: nn.Module) -> set[nn.Parameter]:
-    """The matrices of the recurrent layers, and of every linear layer but the last."""
+    """The matrices of recurrent, attention and linear layers, but for heads.
+
+    The last linear layer is taken for a head, and so is one with a single output.
+    """
     linear = [module for module in model.modules() if isinstance(module, nn.Linear)]
-    recurrent = [m for m in model.modules() if isinstance(m, nn.RNNBase | nn.RNNCellBase)]
-    return {p for module in (*linear[:-1], *recurrent) for p in module.parameters() if p.ndim == 2}
+    kinds = nn.RNNBase | nn.RNNCellBase | nn.MultiheadAttention
+    hidden = [*linear[:-1], *(module for module in model.modules() if isinstance(module, kinds))]
+    return {p for module in hidden for p in module.parameters() if p.ndim == 2 and len(p) > 1}

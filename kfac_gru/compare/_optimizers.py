@@ -12,10 +12,12 @@ from kfac_gru import KFAC, Recipe
 
 from ._errors import SetupError, require
 from ._muon import MuonWithAdamW, adamw
+from ._search import Point
 
 REFERENCE = "adamw"
 NAMES = ("kfac", "kfac-natural", "kfac-lbann", "sgd", "adamw", "muon", "soap")
 FIRST_RATE = 0.01
+_VOCABULARY = 1000
 
 
 @dataclass(frozen=True)
@@ -23,16 +25,22 @@ class Entrant:
     """A named optimizer.
 
     Attributes:
-        build: Takes the model and, if the entrant is tuned, a rate.
-        first_rate: The middle of the first grid; ``None`` for an entrant that is not tuned.
+        build: Takes the model and whatever is tuned: a rate, or a rate and a weight decay.
+        first: From the best point known for AdamW, where the search starts; ``None`` for an entrant
+            that is not tuned.
     """
 
     name: str
     build: Callable[..., Optimizer]
-    first_rate: float | None
+    first: Callable[[Point], Point] | None
 
-    def at(self, rate: float | None) -> Callable[[nn.Module], Optimizer]:
-        return self.build if rate is None else lambda model: self.build(model, rate)
+    def at(self, point: Point | None) -> Callable[[nn.Module], Optimizer]:
+        tuned = [value for value in point or () if value is not None]
+        return lambda model: self.build(model, *tuned)
+
+
+def rate_tuned(name: str, build: Callable[..., Optimizer], rate: float = FIRST_RATE) -> Entrant:
+    return Entrant(name, build, lambda _: Point(rate))
 
 
 def built_in(name: str, comm: Any = None) -> Entrant:
@@ -43,19 +51,18 @@ def built_in(name: str, comm: Any = None) -> Entrant:
         return Entrant(name, lambda model: KFAC(model, comm=comm), None)
     if name.startswith("kfac-"):
         recipe = Recipe.preset(name.removeprefix("kfac-"))
-        return Entrant(name, lambda model, lr: KFAC(model, lr, recipe=recipe, comm=comm), recipe.lr)
+        return rate_tuned(name, lambda m, lr: KFAC(m, lr, recipe=recipe, comm=comm), recipe.lr)
     if name == "sgd":
-        return Entrant(name, _sgd, 0.4)
+        return rate_tuned(name, _sgd, 0.4)
     if name == "soap":
         require("compare", "pytorch_optimizer")
-        return Entrant(name, _soap, FIRST_RATE)
-    if name == "muon":
-        return Entrant(name, MuonWithAdamW, 2 * FIRST_RATE)
-    return Entrant(name, lambda model, lr: adamw(list(model.parameters()), lr), FIRST_RATE)
-
-
-def is_kfac(optimizer: Optimizer) -> bool:
-    return isinstance(optimizer, KFAC)
+    builds: dict[str, Callable[..., Optimizer]] = {
+        "adamw": lambda model, lr, decay: adamw(list(model.parameters()), lr, decay),
+        "muon": MuonWithAdamW,
+        "soap": _soap,
+    }
+    # At one rate, all three take steps of about the same size.
+    return Entrant(name, builds[name], lambda known: known)
 
 
 def describe(optimizer: Optimizer) -> str:
@@ -69,10 +76,15 @@ def _sgd(model: nn.Module, lr: float) -> Optimizer:
     return torch.optim.SGD(model.parameters(), lr, momentum=0.9, nesterov=True)
 
 
-def _soap(model: nn.Module, lr: float) -> Optimizer:
+def _soap(model: nn.Module, lr: float, decay: float) -> Optimizer:
+    """SOAP, with no basis for a vocabulary's side: that would cost more than the rest of a step."""
     from pytorch_optimizer import SOAP
 
+    weights = (m.weight for m in model.modules() if isinstance(m, nn.Embedding | nn.Linear))
+    tall = dict.fromkeys(w for w in weights if len(w) >= max(_VOCABULARY, w.shape[1] + 1))
+    groups: list[dict[str, Any]] = [{"params": [p for p in model.parameters() if p not in tall]}]
+    groups += [{"params": [w], "max_precondition_dim": w.shape[1]} for w in tall]
     optimizer: Optimizer = SOAP(
-        model.parameters(), lr, betas=(0.95, 0.95), weight_decay=0.0, precondition_frequency=10
+        groups, lr, betas=(0.95, 0.95), weight_decay=decay, precondition_frequency=10
     )
     return optimizer

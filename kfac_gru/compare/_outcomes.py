@@ -5,12 +5,14 @@ from dataclasses import dataclass, field
 from statistics import geometric_mean, median
 from typing import Any
 
+from ._curve import Curve
 from ._optimizers import REFERENCE
-from ._search import Hit
-from ._train import Curve
+from ._search import Hit, Point, neighbours
+from ._timing import Cost
 
 Row = dict[str, Any]
-MEASURES = ("loss", "steps", "steps_ratio", "seconds", "seconds_ratio", "step_ms")
+MEASURES = ("loss", "steps", "steps_ratio", "seconds", "seconds_ratio", "step_ms", "stock_ratio")
+RATIOS = ("steps_ratio", "seconds_ratio", "stock_ratio")
 
 
 @dataclass(frozen=True)
@@ -23,15 +25,17 @@ class Trial:
     hit: Hit | None
 
 
-@dataclass(frozen=True)
+@dataclass
 class Outcome:
-    """The rate grid and the trials of one optimizer on one task."""
+    """The tuning, the trials and the cost of one optimizer on one task."""
 
     task: str
     optimizer: str
-    rate: float | None
-    grid: dict[float, float]
+    point: Point | None
+    grid: dict[Point, float]
     trials: list[Trial] = field(default_factory=list)
+    cost: Cost = field(init=False)
+    stock_cost: Cost = field(init=False)  # Only the reference is timed without the kernels.
 
 
 def summarize(outcomes: list[Outcome]) -> list[Row]:
@@ -45,7 +49,7 @@ def geometric_means(rows: list[Row]) -> list[Row]:
     means = []
     for optimizer in dict.fromkeys(row["optimizer"] for row in rows):
         mean = {"optimizer": optimizer}
-        for measure in ("steps_ratio", "seconds_ratio"):
+        for measure in RATIOS:
             ratios = [row[measure] for row in rows if row["optimizer"] == optimizer]
             mean[measure] = None if None in ratios else geometric_mean(ratios)
         means.append(mean)
@@ -57,32 +61,38 @@ def finite(value: float) -> float | None:
 
 
 def _row(outcome: Outcome, reference: Outcome) -> Row:
-    trials, grid = outcome.trials, outcome.grid
+    trials, point = outcome.trials, outcome.point
+    untried = [near for near in neighbours(point) if near not in outcome.grid] if point else []
     row: Row = {
         "task": outcome.task,
         "optimizer": outcome.optimizer,
-        "rate": outcome.rate,
-        "rate_at_edge": bool(grid) and not min(grid) < (outcome.rate or 0) < max(grid),
+        "rate": point.rate if point else None,
+        "rate_at_edge": any(point and near.rate != point.rate for near in untried),
         "seeds": len(trials),
         "reached": sum(trial.hit is not None for trial in trials),
         "diverged": sum(trial.full.diverged for trial in trials),
     }
-    seeds = [_measures(*pair) for pair in zip(trials, reference.trials, strict=True)]
+    seeds = [_measures(outcome, reference, seed) for seed in range(len(trials))]
     for measure in MEASURES:
         values = [seed.get(measure, math.inf) for seed in seeds] or [math.inf]
         row[measure] = finite(median(values))
         row[f"{measure}_min"] = finite(min(values))
         row[f"{measure}_max"] = finite(max(values))
+    # After the released columns, which keep their places in the CSV.
+    row["weight_decay"] = point.decay if point else None
+    row["decay_at_edge"] = any(point and near.decay != point.decay for near in untried)
     return row
 
 
-def _measures(trial: Trial, reference: Trial) -> dict[str, float]:
+def _measures(outcome: Outcome, reference: Outcome, seed: int) -> dict[str, float]:
+    trial, theirs = outcome.trials[seed], reference.trials[seed].hit
     values = {"loss": trial.full.best}
     if trial.full.steps:
-        values["step_ms"] = 1000 * trial.full.seconds[-1] / trial.full.steps[-1]
-    if trial.hit is not None and reference.hit is not None:
+        values["step_ms"] = 1000 * outcome.cost(trial.full.steps[-1]) / trial.full.steps[-1]
+    if trial.hit is not None and theirs is not None:
         values["steps"] = trial.hit.steps
-        values["seconds"] = trial.hit.seconds
-        values["steps_ratio"] = trial.hit.steps / reference.hit.steps
-        values["seconds_ratio"] = trial.hit.seconds / reference.hit.seconds
+        values["seconds"] = seconds = outcome.cost(trial.hit.steps)
+        values["steps_ratio"] = trial.hit.steps / theirs.steps
+        values["seconds_ratio"] = seconds / reference.cost(theirs.steps)
+        values["stock_ratio"] = seconds / reference.stock_cost(theirs.steps)
     return values

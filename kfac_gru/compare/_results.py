@@ -9,8 +9,14 @@ from pathlib import Path
 from typing import Any
 
 from . import _tables
+from ._curve import Curve
 from ._outcomes import Outcome, Trial, finite, geometric_means, summarize
 from ._plot import plot_outcomes
+from ._timing import Cost
+
+_CONSTANT = (
+    "No scheduler ran, but K-FAC's default is not at a constant rate: it anneals by itself."
+)
 
 
 class Comparison:
@@ -28,7 +34,9 @@ class Comparison:
         heading = ", ".join(f"{name} {value}" for name, value in self._settings.items())
         measured = any(outcome.trials for outcome in self._outcomes)
         tables = _tables.results(self.rows) if measured else _tables.grids(self._outcomes)
-        return f"{heading}\n\n{tables}"
+        ours = any(outcome.optimizer == "kfac" for outcome in self._outcomes)
+        notes = [_CONSTANT] if ours and self._settings.get("schedule") == "constant" else []
+        return "\n\n".join([heading, tables, *notes])
 
     def to_csv(self) -> str:
         """`rows` as CSV, with an empty cell for ``None``."""
@@ -39,11 +47,14 @@ class Comparison:
         return text.getvalue()
 
     def to_json(self) -> str:
-        """The settings, geometric means and `rows`, each with its rate grid and its curves."""
+        """The settings, geometric means and `rows`, each with its grid and its curves."""
         rows = self.rows
         for row, outcome in zip(rows, self._outcomes, strict=True):
-            row["grid"] = [{"rate": r, "loss": finite(x)} for r, x in sorted(outcome.grid.items())]
-            row["trials"] = [_trial(trial) for trial in outcome.trials]
+            row["grid"] = [
+                {"rate": point.rate, "weight_decay": point.decay, "loss": finite(loss)}
+                for point, loss in sorted(outcome.grid.items())
+            ]
+            row["trials"] = [_trial(trial, outcome.cost) for trial in outcome.trials]
         report = {
             "settings": self._settings,
             "geometric_means": geometric_means(rows),
@@ -60,11 +71,14 @@ class Comparison:
         return paths
 
 
-def _trial(trial: Trial) -> dict[str, Any]:
+def _trial(trial: Trial, cost: Cost) -> dict[str, Any]:
+    def timed(curve: Curve) -> dict[str, Any]:
+        return {**asdict(curve), "seconds": [cost(step) for step in curve.steps]}
+
     hit = trial.hit
     return {
         "seed": trial.seed,
         "target": finite(trial.target),
-        "curve": asdict(trial.full),
-        "hit": None if hit is None else {**hit._asdict(), "curve": asdict(hit.curve)},
+        "curve": timed(trial.full),
+        "hit": hit and {**hit._asdict(), "seconds": cost(hit.steps), "curve": timed(hit.curve)},
     }

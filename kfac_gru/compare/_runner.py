@@ -1,28 +1,38 @@
-"""Runs that are looked up in the journal, or else made and recorded."""
+"""Runs that are looked up in a journal, or else made and recorded."""
 
 from pathlib import Path
 
 import torch
 
+from kfac_gru import KFAC
+
+from ._curve import Curve
 from ._journal import Journal, Key
 from ._optimizers import Entrant, describe
 from ._progress import progress_bar
-from ._ranks import Ranks
+from ._search import Point
 from ._task import Task
-from ._train import Curve, train, warm_up
+from ._train import Conditions, train
 
 
 class Runner:
     """Makes the runs of one comparison. Rank 0 alone reads, writes and shows progress."""
 
-    def __init__(self, schedule: str, ranks: Ranks, out: Path | None, progress: bool) -> None:
-        self._schedule, self._ranks = schedule, ranks
+    def __init__(
+        self, conditions: Conditions, journal: Path | None, rivals: Path | None, progress: bool
+    ) -> None:
+        self.conditions, ranks = conditions, conditions.ranks
         self._shown = progress and ranks.rank == 0
-        self._journal = ranks.on_all(lambda: Journal(out if ranks.rank == 0 else None))
-        self._warm: set[tuple[str, str]] = set()
+
+        def opened(path: Path | None) -> Journal:
+            return ranks.on_all(lambda: Journal(path if ranks.rank == 0 else None))
+
+        self._journal = opened(journal)
+        self._rivals = self._journal if rivals is None else opened(rivals)
         device = ranks.device
         self.settings: Key = {
-            "schedule": schedule,
+            "schedule": conditions.schedule,
+            "clip": conditions.clip,
             "device": torch.cuda.get_device_name(device) if device.type == "cuda" else str(device),
             "threads": torch.get_num_threads(),
             "ranks": ranks.size,
@@ -30,39 +40,32 @@ class Runner:
         }
 
     def run(
-        self, stage: str, task: Task, entrant: Entrant, rate: float | None, seed: int, steps: int
+        self, task: Task, entrant: Entrant, point: Point | None, seed: int, steps: int
     ) -> Curve:
-        """One run. Its `stage` is in the key, so a tuning run never supplies a reported time."""
-        build, ranks = entrant.at(rate), self._ranks
+        """One run. It holds no times, so its key leaves out what changes only speed and rounding."""
+        build, ranks = entrant.at(point), self.conditions.ranks
+        optimizer = build(task.model().to(ranks.device))
         key = {
-            "stage": stage,
             "task": task.name,
             "optimizer": entrant.name,
-            "rate": rate,
+            "rate": None if point is None else point.rate,
+            "weight_decay": None if point is None else point.decay,
             "seed": seed,
             "steps": steps,
+            "task_steps": task.steps,
             "task_version": task.version,
-            "optimizer_settings": describe(build(task.model().to(ranks.device))),
-            **self.settings,
+            "optimizer_settings": describe(optimizer),
+            "device": ranks.device.type,
+            **{name: self.settings[name] for name in ("schedule", "clip", "ranks")},
         }
-        saved = ranks.share(self._journal.get(key))
+        journal = self._journal if isinstance(optimizer, KFAC) else self._rivals
+        saved = ranks.share(journal.get(key))
         if saved is not None:
             return saved
-        if stage == "measure" and (task.name, entrant.name) not in self._warm:
-            self._warm.add((task.name, entrant.name))
-            warm_up(task, build, ranks)
-        at_rate = "" if rate is None else f" rate {rate:g}"
-        label = f"{stage} {task.name} {entrant.name}{at_rate} seed {seed}"
-        with progress_bar(label, steps, self._shown) as show:
-            curve = train(
-                task,
-                build,
-                seed=seed,
-                steps=steps,
-                schedule=self._schedule,
-                ranks=ranks,
-                progress=show,
-            )
+        shown = ("rate", "weight_decay", "seed")
+        details = " ".join(f"{name} {key[name]:g}" for name in shown if key[name] is not None)
+        with progress_bar(f"{task.name} {entrant.name} {details}", steps, self._shown) as show:
+            curve = train(task, build, self.conditions, seed=seed, steps=steps, progress=show)
         curve = ranks.share(curve)
-        ranks.on_first(lambda: self._journal.add(key, curve))
+        ranks.on_first(lambda: journal.add(key, curve))
         return curve

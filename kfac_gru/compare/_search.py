@@ -1,65 +1,95 @@
-"""The two searches: for the best rate, and for the shortest budget that reaches a target."""
+"""The two searches: for the best settings, and for the shortest budget that reaches a target."""
 
 import math
 from collections.abc import Callable
 from typing import NamedTuple
 
-from ._train import Curve
+from ._curve import Curve
 
-MOST_RATES = 12
-LADDER = (0.7, 0.5, 0.4, 0.3, 0.2)
+DECAYS = (0.0, 0.01, 0.03, 0.1, 0.3, 1.0, 3.0)
+MOST_RUNS = 16
+_TENTHS, _MOST_TENTHS = 10, 15
+
+
+class Point(NamedTuple):
+    """A rate, and a weight decay for an optimizer that has it tuned."""
+
+    rate: float
+    decay: float | None = None
 
 
 class Hit(NamedTuple):
-    """When a run with a schedule of `budget` steps first reached the target."""
+    """After how many `steps` a run with a schedule of `budget` steps reached the target."""
 
     steps: int
-    seconds: float
     budget: int
     curve: Curve
 
 
-def tune(run: Callable[[float], Curve], first: float) -> dict[float, float]:
-    """The best loss at each rate of a grid, grown by factors of 2 until its best is inside.
+def neighbours(point: Point) -> list[Point]:
+    """Twice and half the rate, then the next decay up and the next down."""
+    rate, decay = point
+    points = [Point(rate * 2, decay), Point(rate / 2, decay)]
+    if decay is not None:
+        above, below = [d for d in DECAYS if d > decay], [d for d in DECAYS if d < decay]
+        points += [Point(rate, d) for d in above[:1] + below[-1:]]
+    return points
 
-    A diverged run scores infinity, and ties go to the rate that was tried first.
+
+def tune(run: Callable[[Point], Curve], first: Point, most: int = MOST_RUNS) -> dict[Point, float]:
+    """The best loss at each point tried, on a walk from `first` until no neighbour is better.
+
+    A move that helped is repeated first. A diverged run scores infinity, and ties go to the point
+    that was tried first.
     """
-    grid: dict[float, float] = {}
-    pending = [first, first / 2, first * 2]
-    while pending and len(grid) < MOST_RATES:
-        rate = pending.pop(0)
-        curve = run(rate)
-        grid[rate] = math.inf if curve.diverged else curve.best
+    grid: dict[Point, float] = {}
+    point, came_from = first, first
+    while len(grid) < most:
+        before = best_point(grid) if grid else first
+        curve = run(point)
+        grid[point] = math.inf if curve.diverged else curve.best
+        best = best_point(grid)
+        if best != before:
+            came_from = before
+        pending = [near for near in neighbours(best) if near not in grid]
+        if grid[best] == math.inf:
+            pending = [Point(point.rate / 2, point.decay)]
         if not pending:
-            best = best_rate(grid)
-            if best == min(grid) or grid[best] == math.inf:
-                pending = [min(grid) / 2]
-            elif best == max(grid):
-                pending = [best * 2]
+            break
+        along_decay = came_from.decay != best.decay
+        point = min(pending, key=lambda near: (near.decay != best.decay) != along_decay)
     return grid
 
 
-def best_rate(grid: dict[float, float]) -> float:
+def best_point(grid: dict[Point, float]) -> Point:
     return min(grid, key=grid.__getitem__)
 
 
-def earliest_hit(run: Callable[[int], Curve], budgets: list[int], target: float) -> Hit | None:
-    """Try falling `budgets`, and return the hit with the fewest steps.
+def earliest_hit(
+    run: Callable[[int], Curve], steps: int, target: float, fitted: bool = True
+) -> Hit | None:
+    """The hit with the fewest steps, by bisection over 1 to 15 tenths of the budget `steps`.
 
-    A miss ends the search, unless it is the best run yet: a long run can miss by overfitting.
+    A shorter budget follows a hit, and also a miss that peaked early, since a long run can miss by
+    overfitting. Unless the schedule is `fitted` to the budget, only the longest can add anything.
     """
-    hits, best = [], math.inf
-    for budget in budgets:
-        curve = run(budget)
+    hits: list[Hit] = []
+    curves: dict[int, Curve] = {}
+
+    def is_enough(tenths: int) -> bool:
+        budget = max(1, round(steps * tenths / _TENTHS))
+        curve = curves[tenths] = run(budget)
         if reached := curve.reach(target):
-            hits.append(Hit(*reached, budget, curve))
-        elif curve.best >= best:
-            break
-        best = min(best, curve.best)
+            hits.append(Hit(reached, budget, curve))
+        return bool(reached) or (curve.peaked_early and not hits)
+
+    low, high = (0, _TENTHS) if is_enough(_TENTHS) else (_TENTHS, _MOST_TENTHS + 1)
+    if not fitted and low:
+        is_enough(_MOST_TENTHS)
+    # The run that set the target has no margin, so the next budget down usually settles it.
+    if fitted and curves[_TENTHS].best == target:
+        low, high = (low, high - 1) if is_enough(high - 1) else (high - 1, high)
+    while fitted and high - low > 1:
+        middle = (low + high + 1) // 2
+        low, high = (low, middle) if is_enough(middle) else (middle, high)
     return min(hits, key=lambda hit: hit.steps, default=None)
-
-
-def budgets(steps: int, schedule: str) -> list[int]:
-    """The full budget, then the shorter ones that a schedule may be fitted to."""
-    fractions = () if schedule == "constant" else LADDER
-    return sorted({steps, *(max(1, round(steps * f)) for f in fractions)}, reverse=True)

@@ -1,6 +1,9 @@
 """Markdown tables that also read well in a terminal."""
 
-from ._outcomes import Outcome, Row, geometric_means
+from tabulate import tabulate
+
+from ._outcomes import RATIOS, Outcome, Row, geometric_means
+from ._search import Point
 
 _COLUMNS = {
     "loss": ("best loss", "#.4g"),
@@ -8,6 +11,7 @@ _COLUMNS = {
     "steps_ratio": ("steps / adamw", ".2f"),
     "seconds": ("seconds", ".2f"),
     "seconds_ratio": ("seconds / adamw", ".2f"),
+    "stock_ratio": ("seconds / stock adamw", ".2f"),
     "step_ms": ("ms a step", ".1f"),
 }
 _MISSING = "none"
@@ -15,55 +19,57 @@ _MISSING = "none"
 
 def results(rows: list[Row]) -> str:
     """A table for each task and, for several tasks, one of geometric means."""
-    header = ["rate", *(title for title, _ in _COLUMNS.values()), "notes"]
+    header = ["rate", "decay", *(title for title, _ in _COLUMNS.values()), "notes"]
     tasks = dict.fromkeys(row["task"] for row in rows)
     tables = [
         table([task, *header], [_cells(row) for row in rows if row["task"] == task])
         for task in tasks
     ]
     if len(tasks) > 1:
-        ratios = ("steps_ratio", "seconds_ratio")
         means = [
-            [mean["optimizer"], *(_number(mean[ratio], ".2f") for ratio in ratios)]
+            [mean["optimizer"], *(_number(mean[ratio], ".2f") for ratio in RATIOS)]
             for mean in geometric_means(rows)
         ]
-        tables.append(table(["geometric mean", *(_COLUMNS[r][0] for r in ratios)], means))
-    legend = "Steps and seconds to adamw's best loss; median (range) over seeds."
+        tables.append(table(["geometric mean", *(_COLUMNS[r][0] for r in RATIOS)], means))
+    legend = (
+        "Steps and seconds to adamw's best loss; median (range) over seeds. "
+        "Stock adamw runs without the kernels."
+    )
     return "\n\n".join([*tables, legend])
 
 
 def grids(outcomes: list[Outcome]) -> str:
-    """The best rate of each tuned optimizer, and the loss at every rate that was tried."""
+    """The best settings of each tuned optimizer, and the loss at all that were tried."""
     lines = [
         [
             outcome.task,
             outcome.optimizer,
-            f"{outcome.rate:g}",
-            ", ".join(f"{rate:g}: {loss:#.4g}" for rate, loss in sorted(outcome.grid.items())),
+            _point(outcome.point),
+            ", ".join(f"{_point(p)}: {loss:#.4g}" for p, loss in sorted(outcome.grid.items())),
         ]
         for outcome in outcomes
-        if outcome.grid
+        if outcome.point
     ]
-    return table(["task", "optimizer", "best rate", "best loss by rate"], lines)
+    return table(["task", "optimizer", "best rate/decay", "best loss by rate/decay"], lines)
 
 
 def table(header: list[str], lines: list[list[str]]) -> str:
-    widths = [max(map(len, column)) for column in zip(header, *lines, strict=True)]
-    return "\n".join(
-        "| " + " | ".join(map(str.ljust, line, widths)) + " |"
-        for line in [header, ["-" * width for width in widths], *lines]
-    )
+    return tabulate(lines, header, tablefmt="github", disable_numparse=True)
+
+
+def _point(point: Point) -> str:
+    return "/".join(f"{value:g}" for value in point if value is not None)
 
 
 def _cells(row: Row) -> list[str]:
     cells = [row["optimizer"], "untuned" if row["rate"] is None else f"{row['rate']:g}"]
+    cells.append("" if row["weight_decay"] is None else f"{row['weight_decay']:g}")
     for measure, (_, spec) in _COLUMNS.items():
         middle, low, high = (_number(row[measure + end], spec) for end in ("", "_min", "_max"))
         cells.append(middle if low == high else f"{middle} ({low}-{high})")
     counts = {"missed": row["seeds"] - row["reached"], "diverged": row["diverged"]}
     notes = [f"{word} {count}/{row['seeds']}" for word, count in counts.items() if count]
-    if row["rate_at_edge"]:
-        notes.append("rate at the grid's edge")
+    notes += [f"{axis} at the grid's edge" for axis in ("rate", "decay") if row[f"{axis}_at_edge"]]
     return [*cells, ", ".join(notes)]
 
 

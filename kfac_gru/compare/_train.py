@@ -1,4 +1,4 @@
-"""One timed training run."""
+"""One training run."""
 
 import math
 import time
@@ -10,126 +10,136 @@ from typing import Any
 import torch
 from torch import nn
 from torch.optim import Optimizer
-from torch.optim.lr_scheduler import LambdaLR
+from torch.optim.lr_scheduler import LambdaLR, ReduceLROnPlateau
+
+from kfac_gru import KFAC, fuse
 
 from ._batches import place, stream
-from ._optimizers import is_kfac
+from ._curve import Curve
 from ._ranks import Ranks
 from ._task import Task
 
-SCHEDULES = ("linear", "constant")
+Build = Callable[[nn.Module], Optimizer]
+
+SCHEDULES = ("linear", "constant", "plateau")
 EVALUATIONS = 25
 _RISE, _DECAY = 0.03, 0.7
-_WARM_UP_STEPS = 20
 _PREFETCH = 32  # Batches held on the device at once.
 _NUMERICAL_ERRORS = (torch.linalg.LinAlgError, FloatingPointError)  # type: ignore[attr-defined]
 
 
-@dataclass
-class Curve:
-    """The validation loss and the training time at each evaluation of a run."""
+@dataclass(frozen=True)
+class Conditions:
+    """What every optimizer of a comparison trains under."""
 
-    steps: list[int] = field(default_factory=list)
-    seconds: list[float] = field(default_factory=list)
-    losses: list[float] = field(default_factory=list)
-    diverged: bool = False
-
-    @property
-    def best(self) -> float:
-        return min(self.losses, default=math.inf)
-
-    def reach(self, target: float) -> tuple[int, float] | None:
-        """The steps and seconds at the first evaluation that is at or below `target`."""
-        points = zip(self.steps, self.seconds, self.losses, strict=True)
-        return next(((step, seconds) for step, seconds, loss in points if loss <= target), None)
+    schedule: str = "linear"
+    clip: float | None = 1.0
+    ranks: Ranks = field(default_factory=Ranks)
+    kernels: bool = True
 
 
-def rate_factor(schedule: str, step: int, steps: int) -> float:
-    """What multiplies the rate at `step`, counted from zero, in a budget of `steps`."""
-    if schedule == "constant":
-        return 1.0
+def rate_factor(step: int, steps: int) -> float:
+    """What the linear schedule multiplies the rate by at `step`, counted from zero, of `steps`."""
     return min((step + 1) / (_RISE * steps), 1.0, (steps - step) / (_DECAY * steps))
 
 
-def train(
-    task: Task,
-    build: Callable[[nn.Module], Optimizer],
-    *,
-    seed: int = 0,
-    steps: int | None = None,
-    schedule: str = "linear",
-    ranks: Ranks | None = None,
-    evaluations: int = EVALUATIONS,
-    progress: Callable[[int, float], None] = lambda step, loss: None,
-) -> Curve:
-    """Train a new model, with only forward, backward and the update on the clock.
+class Run:
+    """A new model in training, with only forward, backward and the update on the clock."""
 
-    A rival has its gradients averaged over the ranks and clipped at norm 1. K-FAC does its own
-    averaging and is not clipped.
-    """
-    steps, ranks = steps or task.steps, ranks or Ranks()
-    torch.manual_seed(seed)
-    model = task.model().to(ranks.device).train()
-    parameters = list(model.parameters())
-    optimizer = build(model)
-    rival = not is_kfac(optimizer)
-    scheduler = LambdaLR(optimizer, lambda step: rate_factor(schedule, step, steps))
-    batches = stream(task, seed)
-    validation = [place(batch, ranks.device) for batch in task.validation]
+    def __init__(
+        self, task: Task, build: Build, conditions: Conditions, seed: int, budget: int
+    ) -> None:
+        self.step, self.seconds, self.diverged = 0, 0.0, False
+        self._task, self._conditions, self._seed = task, conditions, seed
+        torch.manual_seed(seed)
+        self._model = task.model().to(conditions.ranks.device).train()
+        if conditions.kernels:
+            fuse(self._model)
+        self._parameters = list(self._model.parameters())
+        self._optimizer = build(self._model)
+        self._batches = stream(task, seed)
+        self._linear = self._plateau = None
+        if conditions.schedule == "linear":
+            self._linear = LambdaLR(self._optimizer, lambda step: rate_factor(step, budget))
+        elif conditions.schedule == "plateau":
+            self._plateau = ReduceLROnPlateau(self._optimizer, factor=0.5, patience=1, threshold=0)
 
-    def update(batch: Any) -> torch.Tensor:
-        optimizer.zero_grad()
-        loss = task.loss(model, batch)
-        loss.backward()
-        if rival:
-            ranks.average_gradients(parameters)
-            nn.utils.clip_grad_norm_(parameters, 1.0)
-        optimizer.step()
-        scheduler.step()
-        return loss.detach()
-
-    curve, step, seconds = Curve(), 0, 0.0
-    for stop in sorted({math.ceil(steps * i / evaluations) for i in range(1, evaluations + 1)}):
-        while step < stop:
-            # Whatever an optimizer draws must not move the next batches or dropout masks.
-            torch.manual_seed(hash((seed, step)))
+    def advance(self, stop: int) -> None:
+        """Train until step `stop`, or until the run diverges."""
+        ranks = self._conditions.ranks
+        while self.step < stop and not self.diverged:
+            # Whatever an optimizer or another run draws must not move batches or dropout masks.
+            torch.manual_seed(hash((self._seed, self.step)))
             chunk = [
                 place(batch, ranks.device, ranks.rank, ranks.size)
-                for batch in islice(batches, min(_PREFETCH, stop - step))
+                for batch in islice(self._batches, min(_PREFETCH, stop - self.step))
             ]
-            torch.manual_seed(hash((seed, step, ranks.rank)))
+            torch.manual_seed(hash((self._seed, self.step, ranks.rank)))
             ranks.synchronize()
             start = time.perf_counter()
             try:
-                losses = [update(batch) for batch in chunk]
+                losses = [self._update(batch) for batch in chunk]
             except _NUMERICAL_ERRORS:
                 # Raised from averaged quantities, so on every rank at the same step.
                 losses = [torch.tensor(math.nan)]
             ranks.synchronize()
-            seconds += time.perf_counter() - start
-            step += len(chunk)
-            if ranks.any(not torch.stack(losses).isfinite().all()):
-                curve.diverged = True
-                return curve
-        loss = ranks.share(_evaluate(task, model, validation))
-        if not math.isfinite(loss):
+            self.seconds += time.perf_counter() - start
+            self.step += len(chunk)
+            self.diverged = ranks.any(not torch.stack(losses).isfinite().all())
+
+    def validate(self) -> float:
+        """The validation loss, which the plateau schedule also reads."""
+        ranks, batches = self._conditions.ranks, self._task.validation
+        self._model.eval()
+        with torch.no_grad():
+            total = sum(float(self._task.loss(self._model, place(b, ranks.device))) for b in batches)
+        self._model.train()
+        loss = ranks.share(total / len(batches))
+        self.diverged |= not math.isfinite(loss)
+        if self._plateau is not None:
+            self._plateau.step(loss)
+        return loss
+
+    def _update(self, batch: Any) -> torch.Tensor:
+        self._optimizer.zero_grad()
+        loss = self._task.loss(self._model, batch)
+        loss.backward()
+        if isinstance(self._optimizer, KFAC):
+            self._optimizer.average_gradients()
+        else:
+            self._conditions.ranks.average_gradients(self._parameters)
+        if self._conditions.clip is not None:
+            nn.utils.clip_grad_norm_(self._parameters, self._conditions.clip)
+        self._optimizer.step()
+        if self._linear is not None:
+            self._linear.step()
+        return loss.detach()
+
+
+def train(
+    task: Task,
+    build: Build,
+    conditions: Conditions | None = None,
+    *,
+    seed: int = 0,
+    steps: int | None = None,
+    evaluations: int = EVALUATIONS,
+    progress: Callable[[int, float], None] = lambda step, loss: None,
+) -> Curve:
+    """Train a new model for `steps`, by default the task's, and validate at even intervals."""
+    steps, conditions = steps or task.steps, conditions or Conditions()
+    run, curve = Run(task, build, conditions, seed, steps), Curve()
+    # A schedule that is not fitted to the budget keeps its interval, so a longer run extends it.
+    span = steps if conditions.schedule == "linear" else task.steps
+    while run.step < steps:
+        count = run.step * evaluations // span + 1
+        run.advance(min(math.ceil(span * count / evaluations), steps))
+        loss = run.validate()
+        if run.diverged:
             curve.diverged = True
             return curve
-        curve.steps.append(step)
-        curve.seconds.append(seconds)
+        curve.steps.append(run.step)
         curve.losses.append(loss)
-        progress(step, loss)
+        progress(run.step, loss)
+    curve.annealed = conditions.schedule == "linear"
     return curve
-
-
-def warm_up(task: Task, build: Callable[[nn.Module], Optimizer], ranks: Ranks) -> None:
-    """Pay for lazy imports, kernel compilation and first allocations in a run that is discarded."""
-    train(task, build, steps=min(task.steps, _WARM_UP_STEPS), ranks=ranks, evaluations=1)
-
-
-def _evaluate(task: Task, model: nn.Module, validation: list[Any]) -> float:
-    model.eval()
-    with torch.no_grad():
-        total = sum(float(task.loss(model, batch)) for batch in validation)
-    model.train()
-    return total / len(validation)

@@ -1,0 +1,43 @@
+"""Compare the default with tuned rivals on the long tasks, on one thread."""
+
+from argparse import ArgumentParser
+from pathlib import Path
+
+import torch
+
+from kfac_gru import KFAC
+from kfac_gru.compare import compare
+
+from . import OPEN, SEALED, load
+
+parser = ArgumentParser(prog="python -m benchmarks.long", description=__doc__)
+add = parser.add_argument
+add("tasks", nargs="*", default=[*OPEN, *SEALED], metavar="TASK")
+add("--data", type=Path, required=True, metavar="DIR")
+add("--optimizers", nargs="*", default=["kfac"], metavar="NAME")
+add("--identity", action="store_true", help="add the default with identity factors, tuned")
+add("--seeds", type=int, default=3)
+add("--schedule", default="linear")
+add("--tune-only", action="store_true")
+add("--out", type=Path, default=Path("out/long"), metavar="DIR")
+add("--rivals", type=Path, default=Path(__file__).with_name("rivals.jsonl"), metavar="FILE")
+args = parser.parse_args()
+
+torch.set_num_threads(1)
+identity = {"identity": lambda model, lr: KFAC(model, lr, input_power=0, gradient_power=0)}
+result = compare(
+    [load(name, args.data) for name in args.tasks],
+    args.optimizers,
+    tuned=identity if args.identity else None,
+    seeds=args.seeds,
+    schedule=args.schedule,
+    device="cpu",
+    out=args.out,
+    rivals=args.rivals,
+    tune_only=args.tune_only,
+    progress=True,
+)
+print(result)
+if not args.tune_only:
+    (args.out / "results.json").write_text(result.to_json())
+    result.plot(args.out)
