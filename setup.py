@@ -16,6 +16,9 @@ FLAGS = [
     "-O2",
     "-g0",
     "-ffp-contract=fast",
+    "-fopenmp-simd",  # The pragmas alone: no runtime is linked.
+    "-fno-math-errno",
+    "-fno-trapping-math",
     "-fvisibility=hidden",
     "-Wall",
     "-Wextra",
@@ -45,7 +48,7 @@ if __name__ == "__main__":
             Extension(
                 f"kfac_gru.kernels.cpu.lib{name}",
                 sorted(glob("kernels/cpu/*.cpp")),
-                depends=sorted(glob("kernels/cpu/*.h")),
+                depends=sorted(glob("kernels/**/*.h", recursive=True)),
                 extra_compile_args=FLAGS + flags,
                 optional=True,  # With no compiler, the package installs and warns when it is used.
             )

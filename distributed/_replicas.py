@@ -2,30 +2,14 @@
 
 from collections.abc import Sequence
 from itertools import zip_longest
-from typing import Any
 
 import torch
-from torch import Tensor, nn
-from torch.nn.parallel import DistributedDataParallel
+from torch import Tensor
 
 from ._communicator import Communicator
 from ._mpi import MPICommunicator
-from ._torch import TorchCommunicator
 
-
-def find_ddp(model: nn.Module) -> DistributedDataParallel | None:
-    """Return the DistributedDataParallel wrapper in ``model``, if there is one."""
-    return next((m for m in model.modules() if isinstance(m, DistributedDataParallel)), None)
-
-
-def connect(model: nn.Module, comm: Any) -> Communicator:
-    """Pick the back end: mpi4py's ``comm``, the model's process group, or a single process."""
-    ddp = find_ddp(model)
-    if ddp is None:
-        return Communicator() if comm is None else MPICommunicator(comm)
-    if comm is not None:
-        raise ValueError("a DistributedDataParallel model brings its own ranks: leave comm out")
-    return TorchCommunicator(ddp.process_group)
+IN_GROUPS = " in its groups"
 
 
 def synchronize(group: Communicator, tensors: dict[str, Tensor], settings: Sequence[str]) -> None:
@@ -35,9 +19,19 @@ def synchronize(group: Communicator, tensors: dict[str, Tensor], settings: Seque
         for name, t in tensors.items()
     ]
     _require_equal(group, [*described, *settings])
-    if isinstance(group, MPICommunicator) and group.size > 1:
+    if isinstance(group, MPICommunicator):
         for tensor in tensors.values():
             group.broadcast_exactly(tensor)
+
+
+def share_buffers(group: Communicator, buffers: Sequence[Tensor], had_batch: bool) -> None:
+    """Give all ranks the ``buffers`` of the first rank that had a batch."""
+    working = torch.zeros(group.size)
+    working[group.rank] = had_batch
+    group.sum("workers", [working])
+    # The empty tensor makes the message float64, which holds a count of batches exactly.
+    tensors = [*buffers, buffers[0].new_empty(0, dtype=torch.float64)]
+    group.share("buffers", tensors, [int(working.argmax())] * len(tensors))
 
 
 def first_difference(ours: Sequence[str], theirs: Sequence[str]) -> tuple[str, str] | None:
@@ -50,9 +44,15 @@ def _require_equal(group: Communicator, lines: list[str]) -> None:
     first, *others = group.gather_objects(lines)
     for rank, other in enumerate(others, 1):
         if pair := first_difference(first, other):
+            hint = (
+                ". Every rank must train all parameters: in place of ZeroRedundancyOptimizer, "
+                "use KFAC itself, with share_preconditioning=True to share out its work"
+            )
             raise ValueError(
                 "the model or its settings differ between ranks: "
                 f"rank 0 has {pair[0]}, where rank {rank} has {pair[1]}"
+                + hint
+                * any(line.endswith(IN_GROUPS) for line in pair)
             )
 
 

@@ -2,28 +2,46 @@
 
 from typing import Any
 
+import torch
 import torch.distributed as dist
 from torch import Tensor
 
 from ._communicator import Communicator
 
 
+def in_a_world() -> bool:
+    """Tell whether this process is one of several under ``torch.distributed``."""
+    return dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
+
+
 class TorchCommunicator(Communicator):
     """The process group of a DistributedDataParallel model, which averages its own gradients."""
 
-    def __init__(self, group: "dist.ProcessGroup") -> None:
+    def __init__(self, group: "dist.ProcessGroup", device: torch.device) -> None:
         super().__init__()
-        self._group = group
+        self._group, self._device = group, device
         self.rank = dist.get_rank(group)
         self.size = dist.get_world_size(group)
 
     def gather_objects(self, value: Any) -> list[Any]:
         values = [None] * self.size
-        dist.all_gather_object(values, value, group=self._group)
+        with self._on_own_device():
+            dist.all_gather_object(values, value, group=self._group)
         return values
+
+    def broadcast_object(self, value: Any, root: int) -> Any:
+        """Return the ``value`` of rank ``root``."""
+        values = [value]
+        with self._on_own_device():
+            dist.broadcast_object_list(values, group=self._group, group_src=root)
+        return values[0]
+
+    def _on_own_device(self) -> torch.cuda.device:
+        """NCCL sends objects from the current GPU, which without ``set_device`` is everyone's 0."""
+        return torch.cuda.device(self._device if self._device.type == "cuda" else -1)
 
     def _allreduce(self, purpose: str, flat: Tensor) -> None:
         dist.all_reduce(flat, group=self._group)
 
     def _broadcast(self, purpose: str, flat: Tensor, root: int) -> None:
-        dist.broadcast(flat, dist.get_global_rank(self._group, root), group=self._group)
+        dist.broadcast(flat, group=self._group, group_src=root)

@@ -1,6 +1,7 @@
 """The gates of a GRU, and the gradients at their pre-activations."""
 
 from collections.abc import Sequence
+from functools import partial
 from itertools import accumulate
 from typing import NamedTuple
 
@@ -8,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import linear
 
-from . import _launch
+from .cuda import launch as _launch
 from ._weights import WeightType
 
 # Where each matrix's gradient lies in a [rows, 4, hidden] array. Slots 1 to 3 follow R's rows.
@@ -102,9 +103,19 @@ def gate_gradients(
     carry = g.new_zeros(max(batch_sizes, default=0), hidden)
     if dh_n is not None:
         carry.copy_(dh_n)
-    run = _get_g_cuda if _launch.serves(rows[0]) else _get_g_torch
+    like = rows[0]
+    native = _launch.serves(like) and _launch.proven("get_g", like, partial(_trial, like))
+    run = _get_g_cuda if native else _get_g_torch
     recurrent = weight_hh.to(real) if through_time else None
     run(rows, recurrent, time_steps(batch_sizes, not reverse), carry, g)
+    return g
+
+
+def _trial(like: Tensor, native: bool) -> Tensor:
+    real = torch.promote_types(like.dtype, torch.float32)
+    values = torch.arange(6 * 5 * 70, device=like.device).sin().view(6, 5, 70).to(like.dtype)
+    carry, g = like.new_ones(3, 70, dtype=real), like.new_zeros(5, 4, 70, dtype=real)
+    (_get_g_cuda if native else _get_g_torch)([*values], None, [(3, 2), (0, 3)], carry, g)
     return g
 
 

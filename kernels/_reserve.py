@@ -1,9 +1,11 @@
 """The layout of cuDNN's reserve space for a GRU. ``docs/capture.md`` describes it."""
 
+from functools import partial
+
 import torch
 from torch import Tensor
 
-from . import _launch
+from .cuda import launch as _launch
 
 
 def reserve_slots(
@@ -50,9 +52,15 @@ def unpack_reserve_space(
         Three ``[rows, hidden]`` tensors of ``dtype``.
     """
     gates = reserve_slots(reserve, dtype, rows, hidden, layers=layers, directions=directions)
-    unpack = _unpack_cuda if _launch.serves(gates) else _unpack_torch
+    native = _launch.serves(gates) and _launch.proven("unpack", gates, partial(_trial, gates))
+    unpack = _unpack_cuda if native else _unpack_torch
     r, i, hfc = unpack(gates[layer, direction], select)
     return r, i, hfc
+
+
+def _trial(like: Tensor, native: bool) -> Tensor:
+    slots = torch.arange(5 * 6 * 70, device=like.device).sin().view(5, 6, 70).to(like.dtype)
+    return (_unpack_cuda if native else _unpack_torch)(slots, torch.tensor([4, 0, 2]))
 
 
 def _unpack_torch(slots: Tensor, select: Tensor | None) -> Tensor:

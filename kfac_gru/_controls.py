@@ -2,20 +2,48 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
+from typing import Any
+
+from torch import nn
 
 from . import _report
 from ._curvature import averaging
 from ._curvature.block import Factors
 from ._engine import Engine
 from ._recipe import Recipe
-from .distributed._replicas import find_ddp
+from ._state.store import Store
 
 
 class Controls:
     """Inspection, curvature from another loss, and explicit collectives."""
 
-    _engine: Engine
+    state: Any
+    param_groups: list[dict[str, Any]]
     _FALLBACK: str
+
+    def _start(self, engine: Engine, model: nn.Module | None, steps: bool = True) -> None:
+        """Plan for the groups, and meet the other ranks. Collective."""
+        self._engine, self._store = engine, Store(engine, steps)
+        self._store.pull(self.state, self.param_groups)
+        if engine.ranks.connect(self, engine.plan, model):  # type: ignore[arg-type]
+            self._join_wrapper()
+
+    def _join_wrapper(self) -> None:
+        self._engine.recorder.has_ddp = True
+        self._store.synchronize()
+
+    def _pull(self) -> Engine:
+        """Return the engine, once it follows the groups, their state and any DDP wrapper."""
+        engine = self._engine
+        self._store.pull(self.state, self.param_groups)
+        if not engine.ranks.settled and engine.ranks.settle(self, engine.plan):  # type: ignore[arg-type]
+            self._join_wrapper()
+        return engine
+
+    def _push_all(self) -> None:
+        self._store.pull(self.state, self.param_groups)
+        self._engine.guard.count()
+        self._store.push(self.state, self.param_groups, whole=True)
 
     @property
     def recipe(self) -> Recipe:
@@ -41,11 +69,15 @@ class Controls:
         Call it after the last backward pass, and before clipping or ``GradScaler.unscale_``.
         ``weight`` is this rank's part in the mean, such as the size of its shard.
         """
-        self._engine.average_gradients(weight)
+        engine = self._engine
+        if engine.group.size > 1 or not engine.ranks.settled:
+            self._pull()
+        engine.ranks.average_gradients(engine.plan.parameters, weight, engine.recorder.step)
 
     def flush(self) -> None:
         """Give all ranks the same factors, so that any rank's checkpoint is whole. Collective."""
-        averaging.agree(self._engine.sites, self._engine.group)
+        engine = self._pull()
+        averaging.agree(engine.sites, engine.group)
 
     @contextmanager
     def curvature(self) -> Iterator[bool]:
@@ -54,8 +86,8 @@ class Controls:
         Their rows replace those of the step's ordinary backward passes. The value is whether this
         step gathers statistics at all; if not, the extra backward pass can be left out.
         """
-        engine = self._engine
-        ddp = find_ddp(engine.plan.model)
+        engine = self._pull()
+        ddp = engine.ranks.ddp
         with engine.recorder.curvature(), nullcontext() if ddp is None else ddp.no_sync():
             grads = {parameter: parameter.grad for parameter in engine.plan.names}
             for parameter in grads:

@@ -2,6 +2,7 @@
 
 import warnings
 from dataclasses import dataclass
+from functools import cached_property
 
 import torch
 from torch import Tensor
@@ -13,16 +14,33 @@ Flag = float | Tensor
 
 @dataclass
 class Checked:
-    """The gradients of a step that goes ahead. In one that the device masks, all are zero.
+    """The gradients of a step that goes ahead, though the device may yet mask it.
 
     Attributes:
+        raw: dense or coalesced, and in a masked step not finite.
         live: whether the step counts.
-        moving: whether, besides, any gradient differs from zero.
+        norm: of all gradients together.
     """
 
-    grads: Gradients
+    raw: Gradients
     live: Flag
-    moving: Flag
+    norm: float | Tensor
+
+    @cached_property
+    def grads(self) -> Gradients:
+        """The gradients as dense tensors, which in a masked step are zero."""
+        grads = {parameter: grad.to_dense() for parameter, grad in self.raw.items()}
+        if not isinstance(self.live, Tensor):
+            return grads
+        good = self.live > 0
+        return {parameter: grad.where(good, 0) for parameter, grad in grads.items()}
+
+    @cached_property
+    def moving(self) -> Flag:
+        """Whether the step counts and, besides, any gradient differs from zero."""
+        if isinstance(self.norm, Tensor):
+            return (self.norm > 0) * self.live
+        return float(self.norm > 0)
 
 
 def _is_free_to_read(value: Tensor) -> bool:
@@ -30,31 +48,48 @@ def _is_free_to_read(value: Tensor) -> bool:
 
 
 class Guard:
-    """Checks gradients, and counts the bad steps."""
+    """Checks gradients, and counts the bad steps.
+
+    Attributes:
+        skipped: leaves out those that the device has not yet reported.
+    """
 
     def __init__(self) -> None:
         self.skipped = 0
-        self._masked: Tensor | None = None  # Bad steps that the device has not yet reported.
+        self._masked: Tensor | None = None
 
-    def check(self, grads: Gradients, wait: bool) -> Checked | None:
-        """Return ``None`` for a bad step, unless that means a wait and ``wait`` is false."""
-        norms = torch._foreach_norm(list(grads.values()))
+    def check(self, grads: Gradients, wait: bool, overflow: Tensor | None) -> Checked | None:
+        """Return ``None`` for a bad step, unless that means a wait and ``wait`` is false.
+
+        ``overflow`` is a ``GradScaler``'s verdict. Such steps are expected, and so not counted.
+        """
+        norms = torch._foreach_norm([g.values() if g.is_sparse else g for g in grads.values()])
         device = norms[0].device
         norm = torch.linalg.vector_norm(torch.stack([part.to(device) for part in norms]))
+        if self._masked is None or self._masked.device != device:
+            self.count()
+            self._masked = norm.new_zeros((), dtype=torch.float32)
         # The flags of a masked step live on one device, so a model on several always waits.
         if wait or any(part.device != device for part in norms) or _is_free_to_read(norm):
+            if overflow is not None and overflow:
+                return None
             finite = (value := float(norm)) < float("inf")
             self.count(0 if finite else 1)
-            return Checked(grads, 1.0, float(value > 0)) if finite else None
-        good = norm.isfinite()
-        self._masked = ~good + (0 if self._masked is None else self._masked.to(device))
-        grads = {p: grad.where(good, 0) for p, grad in grads.items()}
-        return Checked(grads, good.to(norm.dtype), norm.where(good, 0).sign())
+            return Checked(grads, 1.0, value) if finite else None
+        good = norm < float("inf")
+        if overflow is None:
+            self._masked.add_(~good)  # In place, so that a CUDA graph counts too.
+        else:
+            fits = overflow.to(device).reshape(()) == 0
+            self._masked.add_(fits & ~good)
+            good &= fits
+        return Checked(grads, good.to(norm.dtype), norm)
 
     def count(self, new: int = 0) -> int:
         """Add ``new`` and the device's masked steps to the skipped ones, and return the sum."""
-        if self._masked is not None:
-            new, self._masked = new + int(self._masked), None
+        if self._masked is not None and (masked := int(self._masked)):
+            new += masked
+            self._masked.zero_()
         before, self.skipped = self.skipped, self.skipped + new
         if new and not before:
             warnings.warn(

@@ -8,13 +8,14 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.optimizer import ParamsT
 
-from ._checks import require_number
+from ._capture.recorder import in_graph_capture
+from ._checks import require_choice, require_number
 from ._controls import Controls
 from ._engine import Engine
-from ._plan import Exclusion, require_model
+from ._plan import Exclusion, Scope
+from ._ranks import Ranks
 from ._recipe import Recipe, resolve
 from ._settings import Schedule
-from ._state import checkpoint
 
 
 class KFAC(Controls, Optimizer):
@@ -28,14 +29,19 @@ class KFAC(Controls, Optimizer):
     torch.Size([6, 6])
 
     Args:
-        model: the model itself, not its parameters. It is not modified.
+        model: a module; or parameters or groups, as for Adam, whose layers are then looked up.
         lr, momentum: the recipe's by default.
-        weight_decay: decoupled, as in AdamW.
+        betas: Adam's. The first is the momentum, unless that is given; the second has no effect.
+        eps, amsgrad, foreach, fused, decoupled_weight_decay: Adam's, which have no effect.
+        weight_decay: decoupled, as in AdamW, and on top of the default recipe's own.
+        maximize: climb the gradient.
+        capturable: allow a step to be captured in a CUDA graph.
         recipe: ``"default"``, ``"natural"``, ``"lbann"`` or a :class:`Recipe`.
         params: parameters or groups, as for any optimizer; all of the model's by default.
         exclude: modules, module paths or module types that get the Adam-style update.
         capture: ``"auto"``, or the fastest GRU path to use: ``"gradients"``, ``"gates"`` or
             ``"recompute"``.
+        kernels: whether native kernels run the recurrent layers and the step.
         comm: an mpi4py communicator to average over.
         placement: which ranks take roots: ``"all"``, one for each ``"layer"``, or the ``"root"``.
         share_preconditioning: share out the products with the roots as well.
@@ -46,60 +52,76 @@ class KFAC(Controls, Optimizer):
 
     _FALLBACK = "Adam-style"
 
+    #: ``GradScaler`` then leaves an overflow to ``step()``: no wait for a GPU, and no rank skips.
+    _step_supports_amp_scaling = True
+
     def __init__(
         self,
-        model: nn.Module,
-        lr: float | None = None,
+        model: nn.Module | ParamsT | None = None,
+        lr: float | Tensor | None = None,
+        betas: tuple[float, float] | None = None,
+        eps: float | None = None,
+        weight_decay: float = 0.0,
+        amsgrad: bool = False,
         *,
         momentum: float | None = None,
-        weight_decay: float = 0.0,
         recipe: str | Recipe = "default",
         params: ParamsT | None = None,
         exclude: Exclusion | Iterable[Exclusion] = (),
         capture: str = "auto",
+        kernels: bool = True,
         comm: Any = None,
         placement: str = "all",
         share_preconditioning: bool = False,
         scaler: Any = None,
         loss_terms: Schedule = 1,
+        maximize: bool = False,
+        capturable: bool = False,
+        foreach: bool | None = None,
+        fused: bool | None = None,
+        differentiable: bool = False,
+        decoupled_weight_decay: bool = True,
         **settings: Any,
     ) -> None:
-        require_model(model, "KFAC")
+        module, params = _model_and_parameters(model, params)
         recipe = resolve(recipe, settings)
+        require_choice("differentiable", differentiable, (False,))
+        if capturable and not recipe._rule.CAPTURABLE:
+            raise ValueError(f"update={recipe.update!r} is not capturable: use the default recipe")
+        if momentum is None:
+            momentum = recipe.momentum if betas is None else _first_beta(betas)
         defaults = {
             "lr": recipe.lr if lr is None else lr,
-            "momentum": recipe.momentum if momentum is None else momentum,
+            "momentum": momentum,
             "weight_decay": weight_decay,
+            "maximize": maximize,
         }
-        Optimizer.__init__(self, model.parameters() if params is None else params, defaults)
-        self._engine = Engine(
-            model,
+        Optimizer.__init__(self, params, defaults)
+        self._capturable = capturable
+        engine = Engine(
+            Scope.of(module, exclude),
             recipe,
-            exclude=exclude,
+            Ranks(comm, placement, share_preconditioning),
             capture=capture,
-            comm=comm,
-            placement=placement,
-            share_preconditioning=share_preconditioning,
+            kernels=kernels,
             scaler=scaler,
             loss_terms=loss_terms,
         )
-        self._engine.adopt([p for group in self.param_groups for p in group["params"]])
-
-    @property
-    def _step_supports_amp_scaling(self) -> bool:
-        """Under MPI, have ``GradScaler`` call ``step()`` even on a rank that overflowed."""
-        return self._engine.group.owns_gradients
+        self._start(engine, module)
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         """Train more parameters. Layers added to the model since construction get blocks too."""
-        settings = self.defaults | param_group
-        lr = settings["lr"]
-        require_number("lr", lr.item() if isinstance(lr, Tensor) else lr)
-        require_number("momentum", settings["momentum"], 0, 1)
-        require_number("weight_decay", settings["weight_decay"])
+        if isinstance(param_group, dict):
+            if "betas" in param_group:
+                param_group.setdefault("momentum", _first_beta(param_group["betas"]))
+            _check_group(self.defaults | param_group)
         super().add_param_group(param_group)
         if hasattr(self, "_engine"):
-            self._engine.adopt(self.param_groups[-1]["params"])
+            try:
+                self._store.pull(self.state, self.param_groups)
+            except (TypeError, ValueError):
+                self.param_groups.pop()
+                raise
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Take one step, unless a gradient is not finite. Collective."""
@@ -107,33 +129,84 @@ class KFAC(Controls, Optimizer):
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
+        engine = self._pull()
+        if in_graph_capture() and not (self._capturable and engine.workspace):
+            raise RuntimeError(
+                "to capture a step in a CUDA graph, write KFAC(model, capturable=True) and take "
+                "a few steps before the capture"
+            )
         groups = {p: group for group in self.param_groups for p in group["params"]}
-        with self._engine.arithmetic():
-            if checked := self._engine.begin(getattr(self, "grad_scale", None)):
-                self.recipe._rule.step(self._engine.describe(checked, groups), self.state)
+        climbing = {p for p, group in groups.items() if group.get("maximize")}
+        scale, overflow = getattr(self, "grad_scale", None), getattr(self, "found_inf", None)
+        try:
+            with engine.arithmetic():
+                if checked := engine.begin(scale, overflow):
+                    checked.raw |= {p: -checked.raw[p] for p in climbing & checked.raw.keys()}
+                    self.recipe._rule.step(engine.describe(checked, groups), self.state)
+        finally:
+            self._store.push(self.state, self.param_groups)
         return loss
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         """Clear the gradients, and any statistics that came with them."""
         super().zero_grad(set_to_none)
-        self._engine.gradients_cleared()
+        self._engine.recorder.gradients_cleared()
+        self._engine.ranks.share = None
 
     def state_dict(self) -> dict[str, Any]:
-        """Return torch's ``state`` and ``param_groups``, and the curvature under ``"kfac"``."""
-        return super().state_dict() | {"kfac": checkpoint.save(self._engine)}
+        """Return ``state`` and ``param_groups``, which hold all that a run needs to resume."""
+        self._push_all()
+        saved = super().state_dict()
+        # torch hands out its own dictionaries, which later steps would refill.
+        return saved | {"state": {key: dict(entry) for key, entry in saved["state"].items()}}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Resume from ``state_dict``, with its recipe. One that does not fit changes nothing."""
-        apply = checkpoint.prepare_load(self._engine, state_dict)
-        if "state" not in state_dict or "param_groups" not in state_dict:
-            raise ValueError("this state has no momentum or groups: is it a Preconditioner's?")
-        super().load_state_dict(state_dict)
-        # torch has just cast the state to each parameter's type, which may have 16 bits.
-        keys = [key for group in state_dict["param_groups"] for key in group["params"]]
-        for key, parameter in zip(keys, self._engine.parameters, strict=True):
-            for name, value in state_dict["state"].get(key, {}).items():
-                self.state[parameter][name] = checkpoint.restore(value, parameter)
-        apply()
+        prepared = []
+
+        def check(_: Optimizer, saved: dict[str, Any]) -> dict[str, Any]:
+            if not all("lr" in group for group in saved.get("param_groups", [{}])):
+                raise ValueError("this state has no groups with a rate: is it a Preconditioner's?")
+            prepared.append(self._store.prepare(saved, self.param_groups))
+            groups = [{"maximize": False} | group for group in saved["param_groups"]]
+            for group in groups:
+                _check_group(self.defaults | group)
+            # torch would cast the state to each parameter's type, which may have 16 bits.
+            return {"state": {}, "param_groups": groups}
+
+        def apply(_: Optimizer) -> None:
+            prepared[0](self.state, self.param_groups)
+
+        with (
+            self.register_load_state_dict_pre_hook(check),
+            self.register_load_state_dict_post_hook(apply, prepend=True),
+        ):
+            super().load_state_dict(state_dict)
 
     def __getstate__(self) -> dict[str, Any]:
-        return super().__getstate__() | {"_engine": self._engine}
+        own = {name: getattr(self, name) for name in ("_engine", "_store", "_capturable")}
+        return super().__getstate__() | own
+
+
+def _model_and_parameters(first: Any, params: ParamsT | None) -> tuple[nn.Module | None, ParamsT]:
+    if isinstance(first, nn.Module):
+        return first, first.parameters() if params is None else params
+    if (first is None) == (params is None):
+        raise TypeError(
+            "KFAC needs a model, its parameters, or a model and params=: "
+            "write KFAC(model) or KFAC(model.parameters())"
+        )
+    return None, first if params is None else params
+
+
+def _first_beta(betas: Any) -> float:
+    if not isinstance(betas, tuple | list) or len(betas) != 2:
+        raise ValueError(f"betas must be two numbers, as for Adam, not {betas!r}")
+    return float(betas[0])
+
+
+def _check_group(group: dict[str, Any]) -> None:
+    lr = group["lr"]
+    require_number("lr", lr.item() if isinstance(lr, Tensor) else lr)
+    require_number("momentum", group["momentum"], 0, 1)
+    require_number("weight_decay", group["weight_decay"])

@@ -1,6 +1,8 @@
 """Decide which parameters of a model get Kronecker blocks, and why the others do not."""
 
-from collections.abc import Iterable, Iterator
+import warnings
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -9,82 +11,179 @@ from torch.nn.parallel import DistributedDataParallel
 
 from ._capture.base import Capture, join
 from ._capture.recorder import Recorder
+from ._curvature.block import Site
+from ._discovery import find_models
 from ._layers import capture_type
+from ._settings import Settings
 
 Exclusion = str | nn.Module | type
+_Held = dict[str, nn.Parameter | None]
 
 
-def named_modules(module: nn.Module, path: str = "") -> Iterator[tuple[str, nn.Module]]:
-    """Walk a model. Names leave out the wrappers of DDP and ``torch.compile``."""
-    yield path, module
-    wrapper = isinstance(module, DistributedDataParallel | torch._dynamo.OptimizedModule)
-    for name, child in module.named_children():
-        yield from named_modules(child, path if wrapper else join(path, name))
-
-
-def require_model(model: Any, caller: str) -> None:
-    """Refuse what is not a model that can be trained here."""
-    if not isinstance(model, nn.Module):
-        raise TypeError(
-            f"{caller} needs the layers: write {caller}(model), not {caller}(model.parameters()); "
-            "to train only some parameters, add params="
-        )
-    for path, module in named_modules(model):
-        if isinstance(module, nn.DataParallel):
-            raise TypeError("nn.DataParallel hides its replicas: use DistributedDataParallel")
-        for name, parameter in module.named_parameters(path, recurse=False):
-            if nn.parameter.is_lazy(parameter):
-                raise ValueError(f"{name} is lazy: run one forward pass before {caller}(model)")
-
-
-class Plan:
-    """The captures of a model's layers.
+@dataclass(frozen=True)
+class Scope:
+    """Where the layers are.
 
     Attributes:
-        names: each parameter's name.
+        model: the one that the user gave, if any.
+        search: whether to look for the layers that own the parameters instead.
+    """
+
+    model: nn.Module | None
+    exclude: tuple[Exclusion, ...]
+    search: bool
+
+    @staticmethod
+    def of(model: nn.Module | None, exclude: Exclusion | Iterable[Exclusion]) -> "Scope":
+        """Search if there is no model, or if it is a mere container with no layer."""
+        exclude = (exclude,) if isinstance(exclude, Exclusion) else tuple(exclude)
+        exclude = tuple(_unwrap(item) if isinstance(item, nn.Module) else item for item in exclude)
+        model = None if model is None else _unwrap(model)
+        return Scope(model, exclude, model is None or not any(map(capture_type, model.modules())))
+
+
+@dataclass
+class Plan:
+    """The captures of a model's layers, for one list of parameters. A change makes a new plan.
+
+    Attributes:
+        parameters: those in the optimizer's groups.
+        names: of these and of the model's other parameters.
         reasons: for a parameter, why it has no block if it turns out to have none.
     """
 
-    def __init__(self, model: nn.Module, exclude: Exclusion | Iterable[Exclusion]) -> None:
-        self.model = model
-        self.names: dict[Tensor, str] = {}
-        self.reasons: dict[Tensor, str] = {}
-        self._exclude = [exclude] if isinstance(exclude, Exclusion) else list(exclude)
-        self._planned: set[nn.Module] = set()
-        for item in self._exclude:
-            if not any(_matches(item, *named) for named in named_modules(model)):
-                paths = ", ".join(repr(path) for path, _ in named_modules(model) if path)
-                raise ValueError(f"exclude has {item!r}, but the model's modules are {paths}")
+    scope: Scope
+    parameters: list[Tensor] = field(default_factory=list)
+    modules: dict[nn.Module, str] = field(default_factory=dict)
+    names: dict[Tensor, str] = field(default_factory=dict)
+    reasons: dict[Tensor, str] = field(default_factory=dict)
+    captures: dict[nn.Module, Capture] = field(default_factory=dict)
+    _shapes: list[tuple[int, torch.Size]] | None = None
+    _models: list[nn.Module] = field(default_factory=list)
+    _excluded: set[nn.Module] = field(default_factory=set)
+    _held: dict[nn.Module, _Held] = field(default_factory=dict)
 
-    def extend(self, recorder: Recorder) -> dict[nn.Module, Capture]:
-        """Plan the modules that are new since the last call, and return their captures."""
-        excluded = {
-            parameter
-            for path, module in named_modules(self.model)
-            if any(_matches(item, path, module) for item in self._exclude)
-            for parameter in module.parameters()
-        }
-        paths: dict[nn.Module, str] = {}
-        for path, module in named_modules(self.model):
-            if module not in self._planned:
-                paths.setdefault(module, path)
-        self._planned.update(paths)
-        free: set[Tensor] = set()
-        for module, path in paths.items():
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _shapes=[(id(p), p.shape) for p in state["parameters"]])
+
+    @property
+    def sites(self) -> list[Site]:
+        return [site for capture in self.captures.values() for site in capture.sites]
+
+    def fits(self, parameters: Sequence[Tensor]) -> bool:
+        """Tell whether the groups are as planned, and each layer holds its trained parameters."""
+        if [(id(p), p.shape) for p in parameters] != self._shapes:
+            return False
+        for module, held in self._held.items():
+            if not _holds(module, held):
+                # Weight dropout swaps in a tensor at every call, and that one is not trained.
+                now, then = ({(k, id(p)) for k, p in d.items()} for d in (module._parameters, held))
+                if {address for _, address in now ^ then} & {*map(id, parameters)}:
+                    return False
+        return True
+
+    def revised(self, parameters: Sequence[Tensor], recorder: Recorder, recipe: Settings) -> "Plan":
+        """Plan for ``parameters``. Under the same recipe, an unchanged layer keeps its capture."""
+        scope, first = self.scope, not self.names
+        plan = Plan(scope, list(parameters), _models=self._models, _excluded=set(self._excluded))
+        plan._shapes = [(id(p), p.shape) for p in parameters]
+        if not scope.search:
+            plan._models = [] if scope.model is None else [scope.model]
+        elif not self.names.keys() >= set(parameters):
+            plan._models = find_models(parameters)
+        for index, model in enumerate(plan._models):
+            for path, module in _named_modules(model, str(index) * (len(plan._models) > 1)):
+                plan.modules.setdefault(module, path)
+                if any(_matches(item, path, module) for item in scope.exclude):
+                    plan._excluded.add(module)
+        current, recorder.recipe = recorder.recipe, recipe
+        try:
+            plan._declare(plan._name(), self if recipe is current else Plan(scope), recorder)
+        finally:
+            recorder.recipe = current
+        if first:
+            plan._check_coverage()
+        return plan
+
+    def _name(self) -> set[Tensor]:
+        """Name all parameters, refuse the impossible, and return those that may get a block."""
+        excluded = {parameter for module in self._excluded for parameter in module.parameters()}
+        for module, path in self.modules.items():
+            if isinstance(module, nn.DataParallel):
+                raise TypeError("nn.DataParallel hides its replicas: use DistributedDataParallel")
             for name, parameter in module.named_parameters(path, recurse=False):
-                if parameter not in self.names:
-                    self.names[parameter] = name
-                    self.reasons[parameter] = _reason(module, name, parameter in excluded)
-                    if parameter not in excluded and parameter.numel():
-                        free.add(parameter)
-        captures = {}
+                if nn.parameter.is_lazy(parameter):
+                    raise ValueError(f"{name} is lazy: run one forward pass before the optimizer")
+                self.names.setdefault(parameter, name)
+                self.reasons.setdefault(parameter, _reason(module, name, parameter in excluded))
+        free = {p for p in self.names if p not in excluded and p.numel()}
+        for tensor in self.parameters:
+            name = self.names.setdefault(tensor, f"(parameter {len(self.names)})")
+            if tensor.is_complex():
+                raise TypeError(f"{name} is complex; store it as real pairs")
+            if hasattr(tensor, "device_mesh") or hasattr(tensor, "_fsdp_flattened"):
+                raise TypeError(
+                    f"{name} is sharded (FSDP or tensor parallelism), but K-FAC needs whole "
+                    "matrices on every rank: use DistributedDataParallel, or comm= with MPI"
+                )
+        return free
+
+    def _declare(self, free: set[Tensor], last: "Plan", recorder: Recorder) -> None:
+        layers = [module for module in self.modules if capture_type(module)]
+        self._held = {module: dict(module._parameters) for module in layers}
+        before = dict(last._shapes or ())
+        resized = {key for key, shape in self._shapes or () if before.get(key, shape) != shape}
+        kept = {
+            module: capture
+            for module, capture in last.captures.items()
+            if self.modules.get(module) == last.modules[module]
+            and _holds(module, last._held[module])
+            and resized.isdisjoint(map(id, module._parameters.values()))
+        }
+        for block in (b for c in kept.values() for site in c.sites for b in site.blocks):
+            free -= {block.weight, block.bias}
         # A table that is tied to a head goes to the head, whose gradient is dense.
-        for module in sorted(paths, key=lambda module: isinstance(module, nn.Embedding)):
-            if kind := capture_type(module):
-                capture = kind(module, paths[module], recorder, free)
-                if capture.sites:
-                    captures[module] = capture
-        return captures
+        for module in sorted(layers, key=lambda module: isinstance(module, nn.Embedding)):
+            kind = capture_type(module)
+            assert kind is not None
+            capture = kept.get(module) or kind(module, self.modules[module], recorder, free)
+            if capture.sites:
+                self.captures[module] = capture
+
+    def _check_coverage(self) -> None:
+        named = [pair for model in self._models for pair in _named_modules(model)]
+        named += [(path, module) for module, path in self.modules.items()]
+        for item in self.scope.exclude:
+            if not any(_matches(item, *pair) for pair in named):
+                paths = ", ".join(repr(path) for path in self.modules.values() if path)
+                raise ValueError(f"exclude has {item!r}, but the model's modules are {paths}")
+        if self.scope.search and not self._held and any(p.dim() > 1 for p in self.parameters):
+            warnings.warn(
+                "no recurrent, linear, convolutional or embedding layer was found that owns these "
+                "parameters, so none is preconditioned. If there are such layers, pass the module "
+                "that holds them: KFAC(model)",
+                stacklevel=2,
+            )
+
+
+def _holds(module: nn.Module, held: _Held) -> bool:
+    now = module._parameters
+    return now.keys() == held.keys() and [*map(id, now.values())] == [*map(id, held.values())]
+
+
+def _is_wrapper(module: nn.Module) -> bool:
+    return isinstance(module, DistributedDataParallel | torch._dynamo.OptimizedModule)
+
+
+def _unwrap(module: nn.Module) -> nn.Module:
+    return _unwrap(next(module.children())) if _is_wrapper(module) else module
+
+
+def _named_modules(module: nn.Module, path: str = "") -> Iterator[tuple[str, nn.Module]]:
+    """Walk a model. Names leave out the wrappers of DDP and ``torch.compile``."""
+    yield path, module
+    for name, child in module.named_children():
+        yield from _named_modules(child, path if _is_wrapper(module) else join(path, name))
 
 
 def _matches(item: Exclusion, path: str, module: nn.Module) -> bool:

@@ -1,5 +1,6 @@
 """The preconditioner, for use in front of another optimizer."""
 
+from collections import defaultdict
 from collections.abc import Iterable
 from typing import Any
 
@@ -8,10 +9,10 @@ from torch.optim import Optimizer
 
 from ._controls import Controls
 from ._engine import Engine
-from ._plan import Exclusion, require_model
+from ._plan import Exclusion, Scope
+from ._ranks import Ranks
 from ._recipe import Recipe, resolve
 from ._settings import Schedule
-from ._state import checkpoint
 
 
 class Preconditioner(Controls):
@@ -35,6 +36,7 @@ class Preconditioner(Controls):
         optimizer: Optimizer | None = None,
         exclude: Exclusion | Iterable[Exclusion] = (),
         capture: str = "auto",
+        kernels: bool = True,
         comm: Any = None,
         placement: str = "all",
         share_preconditioning: bool = False,
@@ -42,24 +44,26 @@ class Preconditioner(Controls):
         loss_terms: Schedule = 1,
         **settings: Any,
     ) -> None:
-        require_model(model, "Preconditioner")
+        if not isinstance(model, nn.Module):
+            raise TypeError("write Preconditioner(model), not Preconditioner(model.parameters())")
         for name in sorted(settings.keys() & {"lr", "momentum"}):
             raise TypeError(f"{name} belongs to the optimizer that steps after the Preconditioner")
         if next(model.parameters(), None) is None:
             raise ValueError("the model has no parameters")
         self._optimizer = optimizer
-        self._engine = Engine(
-            model,
+        self.state = defaultdict(dict)
+        self.param_groups = [{"params": list(model.parameters())}]
+        engine = Engine(
+            Scope.of(model, exclude),
             resolve(recipe, settings),
-            exclude=exclude,
+            Ranks(comm, placement, share_preconditioning),
             capture=capture,
-            comm=comm,
-            placement=placement,
-            share_preconditioning=share_preconditioning,
+            kernels=kernels,
             scaler=scaler,
             loss_terms=loss_terms,
         )
-        self._engine.adopt(list(model.parameters()))
+        self._model = model
+        self._start(engine, model, steps=False)
 
     def step(self) -> bool:
         """Precondition the gradients. Collective.
@@ -67,11 +71,13 @@ class Preconditioner(Controls):
         Returns:
             False if a gradient was not finite. All are then ``None``, which optimizers skip.
         """
-        engine = self._engine
+        self.param_groups[0]["params"] = list(self._model.parameters())
+        engine = self._pull()
         with engine.arithmetic():
             checked = engine.begin(wait=True)
+            self._store.push(self.state, self.param_groups)
             if checked is None:
-                engine.plan.model.zero_grad()
+                self._model.zero_grad()
                 return False
             groups = self._optimizer.param_groups if self._optimizer else []
             step = engine.describe(checked, {p: group for group in groups for p in group["params"]})
@@ -85,8 +91,11 @@ class Preconditioner(Controls):
 
     def state_dict(self) -> dict[str, Any]:
         """Return the curvature, in the format that :class:`KFAC` uses."""
-        return {"kfac": checkpoint.save(self._engine)}
+        self._push_all()
+        (group,) = self.param_groups
+        state = {place: dict(self.state[p]) for place, p in enumerate(group["params"])}
+        return {"state": state, "param_groups": [group | {"params": list(state)}]}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Resume from ``state_dict``, with its recipe. One that does not fit changes nothing."""
-        checkpoint.prepare_load(self._engine, state_dict)()
+        self._store.prepare(state_dict, self.param_groups)(self.state, self.param_groups)

@@ -1,12 +1,15 @@
 """Recipes, and their presets."""
 
+import warnings
 from dataclasses import dataclass, fields, replace
 from typing import Any
 
 from ._checks import require_choice
-from ._settings import Settings
+from ._settings import Needs, Settings
 from ._update import RULES
 from ._update.rule import Rule
+
+_ONCE_ACCEPTED = ("pi_damping",)  # Programs may set it for any rule, so it cannot be an error.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -20,9 +23,13 @@ class Recipe(Settings):
     def __post_init__(self) -> None:
         require_choice("update", self.update, tuple(RULES))
         super().__post_init__()
-        if self.kl_clip is not None:
-            clipping = [name for name, rule in RULES.items() if "kl_clip" not in rule.IGNORED]
-            require_choice("with a kl_clip, update", self.update, clipping)
+        for name in self._rule.IGNORED:
+            if getattr(self, name) != getattr(Settings, name):
+                heeding = [update for update, rule in RULES.items() if name not in rule.IGNORED]
+                if name not in _ONCE_ACCEPTED:
+                    require_choice(f"with a {name}, update", self.update, heeding)
+                message = f"update={self.update!r} ignores {name}; only {heeding} use it"
+                warnings.warn(message, stacklevel=3)
 
     @staticmethod
     def preset(name: str, **changes: Any) -> "Recipe":
@@ -33,6 +40,10 @@ class Recipe(Settings):
     @property
     def _rule(self) -> Rule:
         return RULES[self.update]
+
+    @property
+    def _needs(self) -> Needs:
+        return self._rule.NEEDS
 
 
 def resolve(recipe: str | Recipe, changes: dict[str, Any]) -> Recipe:

@@ -1,9 +1,8 @@
 """The values that the stages of the pipeline read."""
 
-import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from ._checks import require_choice, require_count, require_number
 
@@ -34,17 +33,32 @@ class Ramp:
         return self.start + (self.end - self.start) * step / self.steps
 
 
+class Needs(NamedTuple):
+    """What an update rule asks of the curvature.
+
+    Attributes:
+        relative: only the shapes of the factors matter, and not their scales.
+        frugal: a side may take a cheaper form where a dense one would cost much.
+        wild_row: an input row this many times as long as the median one is an outlier.
+    """
+
+    relative: bool
+    frugal: bool = False
+    wild_row: float | None = None
+
+
 @dataclass(frozen=True, kw_only=True)
 class Settings:
     """The fields of a :class:`Recipe`."""
 
     lr: float = 0.01
     momentum: float = 0.78
-    update: str = "adaptive"
+    update: str = "whitened"
     kl_clip: float | None = None
     recurrent_rate: float = 1.0
     fallback_rate: float = 1.0
     anneal_steps: int | None = 150
+    shrinkage: float = 1.0
 
     input_damping: Schedule = 0.01
     gradient_damping: Schedule = 0.01
@@ -64,7 +78,7 @@ class Settings:
 
     def __post_init__(self) -> None:
         require_choice("method", self.method, ("auto", "cholesky", "eigh", "products"))
-        for name in ("lr", "recurrent_rate", "fallback_rate"):
+        for name in ("lr", "recurrent_rate", "fallback_rate", "shrinkage"):
             require_number(name, getattr(self, name))
         for name in ("momentum", "factor_decay"):
             require_number(name, getattr(self, name), 0, 1)
@@ -86,6 +100,10 @@ class Settings:
                     f"with method={self.method!r}, {name}", getattr(self, name), possible
                 )
 
+    @property
+    def _needs(self) -> Needs:
+        raise NotImplementedError("a Recipe knows its rule")
+
     def _at(self, name: str, step: int) -> float:
         """Return the value of a scheduled field at ``step``."""
         value = getattr(self, name)
@@ -95,9 +113,3 @@ class Settings:
         else:
             require_number(name, value, above=True)
         return float(value)
-
-    def _annealing(self, step: int) -> float:
-        """Return what multiplies the rate at ``step``, besides the user's schedule."""
-        if self.anneal_steps is None:
-            return 1.0
-        return max(0.1, 1 / math.sqrt(1 + step / self.anneal_steps))

@@ -13,7 +13,7 @@ import importlib.resources, sys, torch
 for extra in ("mpi4py", "cupy", "matplotlib", "pytorch_optimizer"):
     sys.modules[extra] = None
 import kfac_gru, kfac_gru.compare, kfac_gru.distributed, kfac_gru.fisher, kfac_gru.nn
-from kfac_gru.kernels import _launch
+from kfac_gru.kernels.cuda import launch as _launch
 assert _launch.__file__.startswith(sys.argv[1]), _launch.__file__
 assert importlib.resources.files("kfac_gru").joinpath("py.typed").is_file()
 assert all("__global__" in _launch.source(n, torch.half) for n in ("get_g", "unpack_reserve_space"))

@@ -2,13 +2,15 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, ClassVar, Literal, NamedTuple
 
 from torch import Tensor, nn
 
 from .._curvature.block import Block, Role, Side, Site
+from .._curvature.cost import is_dense
 from .._curvature.factor import Factor
-from .recorder import Recorder
+from .recorder import Reader, Recorder
 
 
 class Matrix(NamedTuple):
@@ -64,6 +66,19 @@ class Capture(ABC):
         """Return what is to run in the place of a function that the module calls."""
         return self.call if function is self.function else function
 
+    def reader(self, module: nn.Module) -> Callable[[Tensor, Tensor], None] | None:
+        """Return what reads a call's rows from its input and its output's gradient alone.
+
+        That takes torch's own ``forward``, and a kind that has :meth:`plain_reader`.
+        """
+        stock = any(type(module).forward is kind.forward for kind in self.modules)
+        read = self.plain_reader(module, self.sites[0]) if stock else None
+        return None if read is None else partial(self.recorder.read_now, self.sites[0], read)
+
+    def plain_reader(self, module: Any, site: Site) -> Reader | None:
+        """Return what takes ``([input], [gradient])`` of the stock layer, if the kind can."""
+        return None
+
     def site_of(self, weights: Sequence[Tensor | None]) -> Site | None:
         """Find the site by the weights that a call really uses, unless it is frozen."""
         site = next((self._site_of[w] for w in weights if w in self._site_of), None)
@@ -90,9 +105,10 @@ class Capture(ABC):
             free.remove(parameter)
             return parameter
 
-        def side(key: str, index: tuple[int, ...], width: int, bias: bool, dense: bool) -> Side:
-            dense = dense and width <= self.recorder.recipe.max_dense
-            factor = Factor(join(site.name, key), counts[key], width, bias=bias, dense=dense)
+        recipe = self.recorder.recipe
+
+        def side(key: str, index: tuple[int, ...], width: int, **form: Any) -> Side:
+            factor = Factor(join(site.name, key), counts[key], width, **form)
             return Side(site.factors.setdefault(key, factor), index)
 
         for matrix in matrices:
@@ -102,8 +118,11 @@ class Capture(ABC):
             outputs, inputs = len(weight) // len(matrix.gates), weight[0].numel()
             if kind == "embedding":
                 outputs, inputs = inputs, outputs
-            a = side(*matrix.a, inputs, bias is not None, kind != "embedding")
-            g = side(*matrix.g, outputs, False, True)
+            dense = kind != "embedding" and is_dense(recipe, inputs, outputs)
+            wild = recipe._needs.wild_row
+            a = side(*matrix.a, inputs, bias=bias is not None, dense=dense, wild=wild)
+            dense = is_dense(recipe, outputs, max(inputs, outputs * (kind == "recurrent")))
+            g = side(*matrix.g, outputs, bias=False, dense=dense, wild=None)
             names = tuple(join(site.name, gate) for gate in matrix.gates)
             feedback = matrix.weight == "weight_hh"
             site.blocks.append(Block(names, kind, weight, bias, a, g, feedback, roles=matrix.roles))

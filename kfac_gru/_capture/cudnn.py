@@ -14,6 +14,7 @@ from .recurrent import Direction, Rows
 from .sweep import Sweep
 
 _AFTER_BACKWARD = (2, 0, 1, 5)  # The slots of g_Wh, g_Wr, g_Wi and g_Rh.
+_MOST_TRIALS = 8
 
 # Relative errors that rounding stays under, TF32's included. A wrong layout gives about 1.4.
 _TOLERANCE = {torch.float64: 1e-6, torch.float32: 0.03, torch.float16: 0.1, torch.bfloat16: 0.25}
@@ -96,15 +97,20 @@ class ReserveReader:
         rows = self._read(path, direction, sweep) if layouts.get(key, True) else None
         if key not in layouts or rows is None:
             recomputed = self._gru.recompute(sweep)
-            verdict = rows is not None and _matches(rows, recomputed, self._layout["dtype"])
+            # On the gates path, g never passes through the buffer's type.
+            dtype = self._layout["dtype"]
+            held_in = dtype if path == "gradients" else recomputed["g"].dtype
+            verdict = rows is not None and _matches(rows, recomputed, dtype, held_in)
             if verdict is False and all(layouts.values()):
                 warnings.warn(
                     "cuDNN's reserve space is not laid out as expected, so the gates are "
                     "recomputed: the result is the same, at a small cost in time",
                     stacklevel=2,
                 )
-            if verdict is not None:
-                layouts[key] = verdict
+            self._recorder.trials[key] += 1
+            # Gradients that keep vanishing in the buffer are better recomputed in any case.
+            if verdict is not None or self._recorder.trials[key] >= _MOST_TRIALS:
+                layouts[key] = bool(verdict)
             if rows is None or not verdict:
                 rows, path = recomputed, "recompute"
         direction.site.add(rows, direction.total, path)
@@ -127,12 +133,12 @@ class ReserveReader:
         return self._gru.from_gates(sweep, *gates)
 
 
-def _matches(rows: Rows, expected: Rows, dtype: torch.dtype) -> bool | None:
+def _matches(rows: Rows, expected: Rows, dtype: torch.dtype, held_in: torch.dtype) -> bool | None:
     """Compare ``g`` row by row, which implies an equal ``Σ g aᵀ``; ``None`` if it cannot tell."""
     wanted = expected["g"].double()
     sizes = torch.linalg.vector_norm(wanted, dim=(0, 2))
     # Gradients that vanish in the buffer's type, or overflow it, say nothing about its layout.
-    limits = torch.finfo(dtype)
+    limits = torch.finfo(held_in)
     if not limits.tiny < wanted.abs().max() < limits.max / 16:
         return None
     errors = torch.linalg.vector_norm(rows["g"] - wanted, dim=(0, 2))

@@ -1,5 +1,6 @@
 """Send the calls of a model's recurrent layers to the native CPU kernels."""
 
+from collections.abc import Iterable
 from functools import partial
 from typing import Any, ClassVar, TypeVar
 
@@ -8,6 +9,7 @@ from torch import Tensor, nn
 
 from ..kernels._cell import STOCK
 from ..kernels._stack import Pass, Stack, run_direction
+from ..kernels.cpu import library
 from ..kernels.cpu.sweep import serves
 from . import override
 from .override import Function
@@ -38,13 +40,27 @@ class Fuser:
     def stand_in(self, function: Function) -> Function:
         return _STAND_INS.get(function, function)
 
+    def reader(self, module: nn.Module) -> None:
+        return None
+
 
 _FOR_GOOD = Fuser()
 
 
-def recurrent_layers(model: nn.Module) -> list[nn.Module]:
-    """Return the modules that the kernels can run."""
-    return [module for module in model.modules() if isinstance(module, nn.RNNBase)]
+def is_recurrent(module: nn.Module) -> bool:
+    """Tell whether the kernels can run a module."""
+    return isinstance(module, nn.RNNBase)
+
+
+def describe(modules: Iterable[nn.Module]) -> str:
+    """Say what runs the recurrent layers among ``modules``."""
+    fused = any(
+        isinstance(handler, Fuser) and next(module.parameters()).is_cpu
+        for module in filter(is_recurrent, modules)
+        for handler in override.handlers(module)
+    )
+    loaded = library.load() if fused else None
+    return "torch" if loaded is None else f"native {loaded.instruction_set}"
 
 
 def fuse(model: _Model) -> _Model:
@@ -60,6 +76,6 @@ def fuse(model: _Model) -> _Model:
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"fuse needs a torch.nn.Module, not {type(model).__name__}")
-    for module in recurrent_layers(model):
+    for module in filter(is_recurrent, model.modules()):
         override.attach(module, _FOR_GOOD)
     return model

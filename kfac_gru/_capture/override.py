@@ -5,7 +5,7 @@ While a module has handlers, an instance attribute ``forward`` runs its own ``fo
 """
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import ExitStack
 from types import FunctionType, MethodType
 from typing import Any, ClassVar, Protocol
@@ -13,6 +13,8 @@ from typing import Any, ClassVar, Protocol
 import torch
 from torch import nn
 from torch.overrides import TorchFunctionMode
+
+from .compiled import Tap
 
 Function = Callable[..., Any]
 
@@ -26,6 +28,9 @@ class Handler(Protocol):
 
     def stand_in(self, function: Function) -> Function:
         """Return what is to run in the place of ``function``, which may be itself."""
+
+    def reader(self, module: nn.Module) -> Function | None:
+        """Return what needs only the module's input and its output's gradient, if that will do."""
 
 
 class _Mode(TorchFunctionMode):
@@ -44,9 +49,17 @@ class _Override:
     def __init__(self, module: nn.Module) -> None:
         self.module, self.inner = module, module.forward
         self.handlers: tuple[Handler, ...] = ()
+        self.tap: Tap | None = None  # Stands in for the handlers under torch.compile.
         self.foreign = "forward" in vars(module)  # Another library has put its own there.
         self.forward = MethodType(_disguise(type(module).forward), module)
         vars(module).update({name: _Copier(self, name) for name in _COPIERS}, forward=self.forward)
+
+    def use(self, handlers: Iterable[Handler]) -> None:
+        """Replace the handlers."""
+        self.handlers = tuple(sorted(handlers, key=lambda handler: handler.rank))
+        readers = [] if self.foreign else [h.reader(self.module) for h in self.handlers]
+        whole = readers and None not in readers
+        self.tap = Tap(functools.partial(_read_all, readers)) if whole else None
 
     def restore(self, attributes: dict[str, Any]) -> dict[str, Any]:
         """Take all trace of this object out of a module's attributes."""
@@ -57,6 +70,11 @@ class _Override:
             if self.foreign:
                 attributes["forward"] = self.inner
         return attributes
+
+
+def _read_all(readers: list[Any], *arguments: Any) -> None:
+    for read in readers:
+        read(*arguments)
 
 
 class _Copier:
@@ -104,6 +122,8 @@ def _run(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> An
     # In torch 2.11, is_exporting() is also true under torch.compile.
     if torch.compiler._is_exporting_flag:
         return override.inner(*args, **kwargs)
+    if torch.compiler.is_compiling() and override.tap is not None and len(args) == 1:
+        return override.tap(args[0], type(module).forward(module, *args, **kwargs))
     return _run_eagerly(override, args, kwargs)
 
 
@@ -126,13 +146,13 @@ def attach(module: nn.Module, handler: Handler) -> None:
     """Give a module a handler, unless it has that one."""
     override = _find(module) or _Override(module)
     if handler not in override.handlers:
-        override.handlers = tuple(sorted((*override.handlers, handler), key=lambda h: h.rank))
+        override.use([*override.handlers, handler])
 
 
 def detach(module: nn.Module, handler: Handler) -> None:
     """Take a handler away, if it is there. With the last one, the module is stock again."""
     if (override := _find(module)) is not None:
-        override.handlers = tuple(other for other in override.handlers if other is not handler)
+        override.use(other for other in override.handlers if other is not handler)
         outermost = vars(module).get("forward", override.forward) is override.forward
         if outermost and not override.handlers:
             override.restore(vars(module))

@@ -1,5 +1,6 @@
 """Which backward passes count, and which of their rows."""
 
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from enum import IntEnum
@@ -10,7 +11,6 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
-from torch.nn.parallel import DistributedDataParallel
 
 from .._curvature.block import Site
 from .._settings import Settings
@@ -18,6 +18,11 @@ from .._settings import Settings
 Tensors = Sequence[Tensor | None]
 Reader = Callable[[Tensors, Tensors], None]
 Listener = Callable[..., None]
+
+_PLAIN_DISPATCH = (
+    torch._C._dispatch_tls_local_include_set(),
+    torch._C._dispatch_tls_local_exclude_set(),
+)
 
 
 class _Tap(torch.autograd.Function):
@@ -58,9 +63,17 @@ def plain_arithmetic(like: Tensor) -> Iterator[None]:
         yield
 
 
+def in_graph_capture() -> bool:
+    """Tell whether operations are being recorded into a CUDA graph."""
+    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
+
+
 def to_device(index: NDArray[np.int64], like: Tensor) -> Tensor:
-    """Send indices to the device of ``like`` without waiting for it."""
-    return torch.from_numpy(index).to(like.device, non_blocking=True)
+    """Send indices to the device of ``like``, without waiting for it where that is safe.
+
+    CUDA has read pageable memory by the time the call returns. Apple's MPS reads it later.
+    """
+    return torch.from_numpy(index).to(like.device, non_blocking=like.is_cuda)
 
 
 class _Source(IntEnum):
@@ -86,8 +99,9 @@ class Recorder:
     Attributes:
         path: the capture path that the user asked for.
         layouts: for each cuDNN configuration checked so far, whether its layout held.
+        trials: how often each has been checked.
         trained: the parameters that the optimizer owns.
-        has_ddp: whether the optimizer was given a DistributedDataParallel model.
+        has_ddp: whether the model is in a DistributedDataParallel wrapper.
     """
 
     def __init__(self, recipe: Settings, path: str) -> None:
@@ -96,6 +110,7 @@ class Recorder:
         self.sites: list[Site] = []
         self.trained: set[Tensor] = set()
         self.layouts: dict[object, bool] = {}
+        self.trials: Counter[object] = Counter()
         self.has_ddp = False
         self._in_curvature = False
         self._source = _Source.NONE
@@ -121,17 +136,17 @@ class Recorder:
     def listener(self, sites: Sequence[Site], read: Listener) -> Listener | None:
         """During forward, wrap ``read`` so that it runs only in a backward pass that counts."""
         weight = next((w for w in map(self.trained_weight, sites) if w is not None), None)
-        if weight is None or not torch.is_grad_enabled():
+        if weight is None or not torch.is_grad_enabled() or in_graph_capture():
             return None
-        ddp = DistributedDataParallel._get_active_ddp_module()
-        if ddp is not None and not self.has_ddp and ddp.process_group.size() > 1:
-            raise RuntimeError(
-                "the optimizer does not know the model's DistributedDataParallel wrapper, so the "
-                "replicas would drift apart: wrap the model first, then write KFAC(wrapped). "
-                "Under Lightning, that is KFAC(self.trainer.model)"
-            )
         node = torch.autograd.graph.get_gradient_edge(weight).node
         return partial(self._backward, weight, node, self._in_curvature, read)
+
+    def read_now(self, site: Site, read: Reader, x: Tensor, dy: Tensor) -> None:
+        """During backward, call ``read([x], [dy])`` if this pass counts."""
+        if (weight := self.trained_weight(site)) is not None and not in_graph_capture():
+            with torch._C._ForceDispatchKeyGuard(*_PLAIN_DISPATCH):  # As outside an operator.
+                node = torch.autograd.graph.get_gradient_edge(weight).node
+                self._backward(weight, node, self._in_curvature, read, [x], [dy])
 
     def _backward(
         self, weight: Tensor, node: Any, own_forward: bool, read: Listener, *arguments: Any

@@ -1,63 +1,55 @@
 """Which modules of a model carry an optimizer's handlers, and when."""
 
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from torch import nn
 
-from ..kernels.cpu import library
 from . import override
 from .base import Capture
-from .fused import Fuser, recurrent_layers
+from .fused import Fuser, is_recurrent
 
 
 class Watcher:
-    """Attaches the captures for statistics steps, and the kernels for as long as it lives.
-
-    Attributes:
-        on: whether forward passes are being watched.
-    """
+    """Attaches the captures for statistics steps, and the kernels for as long as it lives."""
 
     def __init__(self) -> None:
-        self.captures: dict[nn.Module, Capture] = {}
-        self.on = False
-        self._fuser = Fuser()
-        self._fused: set[nn.Module] = set()
+        self._captures: dict[nn.Module, Capture] = {}
+        self._fusers: dict[nn.Module, Fuser] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Watcher, (), (self.captures, self.on, list(self._fused))
+        return Watcher, (), (self._captures, list(self._fusers))
 
     def __setstate__(self, state: tuple[Any, ...]) -> None:
-        self.captures, on, *fused = state  # The first release's pickles have no third part.
-        self._fuse(*fused or [[]])
-        self.switch(on)
+        self.watch(state[0])
+        self.fuse(state[1])
 
     def __del__(self) -> None:
-        self.switch(False)
-        for module in self._fused:
-            override.detach(module, self._fuser)
+        self.watch({})
+        self.fuse(())
 
-    def fuse(self, model: nn.Module) -> None:
-        """Run the model's recurrent layers on the native CPU kernels."""
-        self._fuse(recurrent_layers(model))
+    @property
+    def on(self) -> bool:
+        """Whether any layer's forward passes are being watched."""
+        return bool(self._captures)
 
-    def _fuse(self, modules: list[nn.Module]) -> None:
-        self._fused.update(modules)
-        for module in modules:
-            override.attach(module, self._fuser)
+    def fuse(self, modules: Iterable[nn.Module]) -> None:
+        """Run the recurrent layers among ``modules``, and no others, on the native CPU kernels."""
+        fusers = {m: self._fusers.get(m) or Fuser() for m in modules if is_recurrent(m)}
+        _exchange(self._fusers, fusers)
+        self._fusers = fusers
 
-    def switch(self, on: bool) -> None:
-        """Attach or detach the captures."""
-        if on or self.on:
-            for module, capture in self.captures.items():
-                (override.attach if on else override.detach)(module, capture)
-        self.on = on
+    def watch(self, captures: dict[nn.Module, Capture]) -> None:
+        """Attach ``captures``, and detach all others."""
+        _exchange(self._captures, captures)
+        self._captures = captures
 
-    def kernels(self, model: nn.Module) -> str:
-        """Say what runs the model's recurrent layers on the CPU."""
-        fused = any(
-            isinstance(handler, Fuser) and next(module.parameters()).is_cpu
-            for module in recurrent_layers(model)
-            for handler in override.handlers(module)
-        )
-        loaded = library.load() if fused else None
-        return "torch" if loaded is None else f"native {loaded.instruction_set}"
+
+def _exchange(
+    old: Mapping[nn.Module, override.Handler], new: Mapping[nn.Module, override.Handler]
+) -> None:
+    for module, handler in new.items():
+        override.attach(module, handler)
+    for module, handler in old.items():
+        if new.get(module) is not handler:
+            override.detach(module, handler)

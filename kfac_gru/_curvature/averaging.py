@@ -20,7 +20,6 @@ from .factor import Factor, diagonal, per_matrix
 def fold(
     sites: Sequence[Site],
     recipe: Settings,
-    relative: bool,
     group: Communicator,
     g_scale: float,
     live: Flag,
@@ -48,12 +47,13 @@ def fold(
         counts = reduced.tolist()
     fed = {site: rows for site, rows in zip(sites, counts, strict=True) if rows}
     for site, rows in fed.items():
+        site.pending, site.load = False, round(rows)
         for factor in site.factors.values():
             square, level = sums[factor], levels[factor]
             valid = level.isfinite() & (live > 0)
             if factor not in outputs:
                 square.mul_(group.size / rows)
-            elif relative:  # Each step counts alike, whatever the scale of its loss.
+            elif recipe._needs.relative:  # Each step counts alike, whatever the scale of its loss.
                 valid &= level > torch.finfo(level.dtype).tiny
                 square.div_(per_matrix(level / group.size, square))
             else:

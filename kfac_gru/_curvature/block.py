@@ -1,6 +1,6 @@
 """Blocks: a weight tensor and its bias, tied to the Kronecker factors that precondition them."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Literal, NamedTuple
 
 import torch
@@ -21,12 +21,21 @@ class Factors(NamedTuple):
 
 @dataclass(eq=False)
 class Side:
-    """One side of a block: for each gate, a matrix of ``factor``, and its damped inverse root."""
+    """One side of a block: for each gate, a matrix of ``factor``, and its damped inverse root.
+
+    Attributes:
+        roots: one for each gate, or a single one that all share. ``None`` stands for the identity.
+        rank: if not zero, a root is ``I − VᵀV``, and ``V`` is that many of its first rows.
+    """
 
     factor: Factor
     index: tuple[int, ...]
-    #: One root a gate, or a single one that all gates share. ``None`` stands for the identity.
     roots: Tensor | None = None
+    rank: int = 0
+
+    def of_rows(self, rows: Tensor) -> "Side":
+        """Return the part of a diagonal side that acts on ``rows``."""
+        return replace(self, roots=None if self.roots is None else self.roots[:, rows])
 
     def multiply(self, matrices: Tensor, *, left: bool) -> Tensor:
         """Multiply ``[gates, rows, columns]`` by the roots."""
@@ -36,6 +45,9 @@ class Side:
         if roots.dim() == 2:
             return matrices * roots.unsqueeze(2 if left else 1)
         roots = roots[0] if len(roots) == 1 else roots
+        if self.rank:
+            v = roots[..., : self.rank, :]
+            return matrices - (v.mT @ (v @ matrices) if left else matrices @ v.mT @ v)
         return roots @ matrices if left else matrices @ roots
 
 
@@ -51,8 +63,8 @@ class Block:
     gradients: Side
     #: Whether the input is the layer's own previous state.
     feedback: bool = False
-    #: The size of an update, for the block or for each gate. It is set together with the roots.
-    gain: float | Tensor | None = None
+    #: The size of each gate's update, ``[gates, 1, 1]``. It is set together with the roots.
+    gain: Tensor | None = None
     #: What each gate does. With none given, all are plain.
     roles: tuple[Role, ...] = ()
 
@@ -61,6 +73,12 @@ class Block:
         """The shape of what :meth:`join` returns."""
         gates, columns = len(self.names), self.weight.shape[1:].numel()
         return gates, len(self.weight) // gates, columns + (self.bias is not None)
+
+    @property
+    def sides(self) -> tuple[Side, Side]:
+        """The left and the right side of what :meth:`join` returns."""
+        table = self.kind == "embedding"
+        return (self.inputs, self.gradients) if table else (self.gradients, self.inputs)
 
     def join(self, values: dict[Tensor, Tensor]) -> Tensor:
         """Arrange the values of weight and bias as ``[gates, outputs, inputs + bias]``.
@@ -106,6 +124,8 @@ class Site:
         rows: how many rows this rank has seen in this step.
         calls: how many backward calls brought them.
         path: how the last rows were captured.
+        pending: whether to watch for its rows at every step, until some have come.
+        load: the rows of all ranks in the last step that had any.
     """
 
     name: str
@@ -115,6 +135,8 @@ class Site:
     rows: int = 0
     calls: int = 0
     path: str = ""
+    pending: bool = True
+    load: int = 0
 
     def add(self, rows: dict[str, Tensor], total: int, path: str) -> None:
         """Add a sample that stands for ``total`` rows."""

@@ -33,10 +33,13 @@ class Factor:
         average: the running average. With several ranks it is this rank's estimate, and the mean
             of all ranks' estimates is the true average.
         seen: for each matrix, whether ``average`` holds anything yet.
+        wild: a row this many times as long as the median one counts at the median's length.
     """
 
-    def __init__(self, name: str, count: int, width: int, *, bias: bool, dense: bool) -> None:
-        self.name, self.bias = name, bias
+    def __init__(
+        self, name: str, count: int, width: int, *, bias: bool, dense: bool, wild: float | None
+    ) -> None:
+        self.name, self.bias, self.wild = name, bias, wild
         size = width + bias
         self.shape = (count, size, size) if dense else (count, size)
         self.square: Tensor | None = None
@@ -58,6 +61,10 @@ class Factor:
         rows = flush_tiny(rows.to(square))
         if self.bias:
             rows = torch.nn.functional.pad(rows, (0, 1), value=1.0)
+        if self.wild is not None:
+            lengths = torch.linalg.vector_norm(rows, dim=2, keepdim=True)
+            usual = lengths.where(lengths > 0, math.nan).nanmedian(0).values  # Padding is zero.
+            rows = rows * torch.where(lengths > self.wild * usual, usual / lengths, 1)
         if square.dim() == 3:
             square.baddbmm_(rows.permute(1, 2, 0), rows.transpose(0, 1), alpha=weight)
         else:

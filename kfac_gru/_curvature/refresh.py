@@ -11,99 +11,127 @@ from .._settings import Settings
 from ..distributed._communicator import Communicator
 from ..distributed._placement import assign
 from .block import Block, Side, Site
+from .cost import root_rank
 from .factor import diagonal, per_matrix
-from .roots import inverse_roots
+from .roots import inverse_roots, low_rank_roots
 
-_BATCH_ELEMENTS = 2**23  # Equal matrices are stacked up to this size, to bound the workspace.
+_JOB_ELEMENTS = 2**13  # Smaller matrices of one factor, such as a depthwise layer's, go together.
+_BATCH_ELEMENTS = 2**23  # Equal jobs are stacked up to this size, to bound the workspace.
 
 
 @dataclass(eq=False)
 class _Job:
-    """One root to take. ``matrix`` and ``root`` are stacks of one."""
+    """The roots of a stack of matrices, to be written to ``roots``."""
 
     site: Site
-    matrix: Tensor
+    matrices: Tensor
     damping: Tensor
     power: float
-    root: Tensor
+    rank: int
+    roots: Tensor
 
 
 def refresh(
-    sites: Sequence[Site],
-    recipe: Settings,
-    relative: bool,
-    step: int,
-    group: Communicator,
-    placement: str,
+    sites: Sequence[Site], recipe: Settings, step: int, group: Communicator, placement: str
 ) -> None:
     """Give every block of ``sites`` the roots of its current averages."""
-    jobs: dict[object, _Job] = {}
-    needs: dict[Side, list[_Job]] = {}
-    for site in sites:
-        for block in site.blocks:
-            for side, power, matrices, damping in _damped_sides(block, recipe, relative, step):
-                # π differs from gate to gate. Without it, a shared factor has one root.
-                keys = [
-                    (side, gate) if recipe.pi_damping else (side.factor, index)
-                    for gate, index in enumerate(side.index)
-                ]
-                for gate, (key, index) in enumerate(zip(keys, side.index, strict=True)):
-                    if key not in jobs:
-                        matrix = matrices[index : index + 1]
-                        root = matrix.new_empty(matrix.shape)
-                        jobs[key] = _Job(site, matrix, damping[gate], power, root)
-                needs[side] = [jobs[key] for key in (keys[:1] if len(set(keys)) == 1 else keys)]
-    _run(list(jobs.values()), recipe.method, group, placement)
-    for side, needed in needs.items():
-        roots = torch.cat([job.root for job in needed])
-        if roots.sum().isfinite():
-            side.roots = roots
-        else:
+    jobs: list[_Job] = []
+    results: dict[object, Tensor] = {}
+    needs: list[tuple[Side, Tensor, list[int], int]] = []
+    for site, block in ((site, block) for site in sites for block in site.blocks):
+        for side, power, damping in _dampings(block, recipe, step):
+            rank = root_rank(recipe, side.factor, site.load)
+            # π differs from gate to gate. Without it, the sides that share a factor share its roots.
+            key = side if recipe.pi_damping else side.factor
+            if key not in results:
+                matrices = _matrices(side, recipe)
+                matrices = matrices[list(side.index)] if recipe.pi_damping else matrices
+                damping = damping if recipe.pi_damping else damping[:1].expand(len(matrices))
+                results[key] = torch.empty_like(matrices[:, : rank or None].contiguous())
+                size = max(1, _JOB_ELEMENTS // matrices[0].numel())
+                parts = (stack.split(size) for stack in (matrices, damping, results[key]))
+                jobs += [_Job(site, m, d, power, rank, r) for m, d, r in zip(*parts, strict=True)]
+            index = range(len(side.index)) if recipe.pi_damping else side.index
+            needs.append((side, results[key], list(index)[: root_count(side, recipe)], rank))
+    _run(jobs, recipe.method, group, placement)
+    for side, stack, places, rank in needs:
+        roots = stack[places]
+        if not roots.sum().isfinite():
             warnings.warn(
                 f"no root of {side.factor.name} was found; the last one stays", stacklevel=2
             )
+            continue
+        if rank:  # The stored shape does not depend on the batch.
+            roots = torch.nn.functional.pad(roots, (0, 0, 0, roots.shape[2] - rank))
+        side.roots, side.rank = roots, rank
 
 
-def _damped_sides(
-    block: Block, recipe: Settings, relative: bool, step: int
-) -> list[tuple[Side, float, Tensor, Tensor]]:
-    """Return each side that has a root, with its power, its stack and each gate's damping."""
-    a, g = block.inputs.factor.average, block.gradients.factor.average
-    if a is None or g is None:
+def root_count(side: Side, recipe: Settings) -> int:
+    """Return how many roots a side has: one if all its gates can share it."""
+    return 1 if len(set(side.index)) == 1 and not recipe.pi_damping else len(side.index)
+
+
+def _without_bias(side: Side, recipe: Settings) -> Tensor:
+    stack = side.factor.average
+    assert stack is not None
+    if side.factor.bias and not recipe.precondition_bias:
+        return stack[:, :-1, :-1] if stack.dim() == 3 else stack[:, :-1]
+    return stack
+
+
+def _matrices(side: Side, recipe: Settings) -> Tensor:
+    stack = _without_bias(side, recipe)
+    if not recipe._needs.relative:
+        return stack
+    level = diagonal(stack).mean(1)
+    return stack / per_matrix(level.where(level > 0, 1), stack)
+
+
+def _dampings(block: Block, recipe: Settings, step: int) -> list[tuple[Side, float, Tensor]]:
+    """Return each side that has a root, with its power and each gate's damping."""
+    a, g = block.inputs, block.gradients
+    if a.factor.average is None or g.factor.average is None:
         return []
-    if block.bias is not None and not recipe.precondition_bias:
-        a = a[:, :-1, :-1] if a.dim() == 3 else a[:, :-1]
-    level_a, level_g = diagonal(a).mean(1), diagonal(g).mean(1)
-    if relative:
-        a, g = (m / per_matrix(s.where(s > 0, 1), m) for m, s in ((a, level_a), (g, level_g)))
-    pi = a.new_ones(len(block.names))
-    if recipe.pi_damping and not relative:
-        ratio = level_a[list(block.inputs.index)] / level_g[list(block.gradients.index)]
+    pi = a.factor.average.new_ones(len(block.names))
+    if recipe.pi_damping and not recipe._needs.relative:
+        level_a, level_g = (diagonal(_without_bias(s, recipe)).mean(1) for s in (a, g))
+        ratio = level_a[list(a.index)] / level_g[list(g.index)]
         pi = torch.where(ratio.isfinite() & (ratio > 0), ratio.sqrt(), pi)
     sides = [
-        (block.inputs, recipe.input_power, a, recipe._at("input_damping", step) * pi),
-        (block.gradients, recipe.gradient_power, g, recipe._at("gradient_damping", step) / pi),
+        (a, recipe.input_power, recipe._at("input_damping", step) * pi),
+        (g, recipe.gradient_power, recipe._at("gradient_damping", step) / pi),
     ]
     return [side for side in sides if side[1]]
 
 
 def _run(jobs: list[_Job], method: str, group: Communicator, placement: str) -> None:
-    costs = [
-        job.matrix.numel() * (job.matrix.shape[1] if job.matrix.dim() == 3 else 1) for job in jobs
-    ]
+    costs = [job.roots.numel() * job.roots.shape[-1] ** (job.roots.dim() - 2) for job in jobs]
     owners = assign(placement, costs, [job.site.layer for job in jobs], group.size)
     alike: dict[object, list[_Job]] = {}
     for job, owner in zip(jobs, owners, strict=True):
         if owner == group.rank:
-            matrix = job.matrix
-            alike.setdefault((matrix.shape, matrix.dtype, matrix.device, job.power), []).append(job)
+            roots = job.roots
+            key = (roots.shape[1:], roots.dtype, roots.device, job.power)
+            alike.setdefault(key, []).append(job)
     for same in alike.values():
-        size = max(1, _BATCH_ELEMENTS // same[0].matrix.numel())
+        size = max(1, _BATCH_ELEMENTS // same[0].matrices.numel())
         for start in range(0, len(same), size):
-            batch = same[start : start + size]
-            stack = torch.cat([job.matrix for job in batch])
-            damping = torch.stack([job.damping for job in batch])
-            roots = inverse_roots(stack, damping, batch[0].power, method)
-            for job, root in zip(batch, roots, strict=True):
-                job.root.copy_(root)
-    group.share("roots", [job.root for job in jobs], owners, symmetric=True)
+            _take(same[start : start + size], method)
+    for symmetric in (True, False):
+        places = [place for place, job in enumerate(jobs) if symmetric != bool(job.rank)]
+        parts, holders = [jobs[i].roots for i in places], [owners[i] for i in places]
+        group.share("roots", parts, holders, symmetric=symmetric)
+
+
+def _take(batch: list[_Job], method: str) -> None:
+    stack = torch.cat([job.matrices for job in batch])
+    damping = torch.cat([job.damping for job in batch])
+    if stack.device.type not in ("cpu", "cuda", "xpu"):  # Apple's MPS has no eigh and no float64.
+        stack, damping = stack.cpu(), damping.cpu()
+    power, rank = batch[0].power, batch[0].rank
+    if rank:
+        roots = low_rank_roots(stack, damping, power, rank)
+    else:
+        roots = inverse_roots(stack, damping, power, method)
+    for job, part in zip(batch, roots.split([len(job.roots) for job in batch]), strict=True):
+        job.roots.copy_(part)

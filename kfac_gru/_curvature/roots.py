@@ -1,6 +1,8 @@
 """Inverse roots of symmetric matrices."""
 
 import math
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import torch
 from torch import Tensor
@@ -8,6 +10,7 @@ from torch import Tensor
 from .factor import diagonal
 
 _EXTRA_DAMPING = (0.0, 1e-6, 1e-3)  # For the retries, as parts of the largest diagonal entry.
+_SUBSPACE_ROUNDS = 2
 
 
 def inverse_roots(stack: Tensor, damping: Tensor, power: float, method: str) -> Tensor:
@@ -33,11 +36,49 @@ def inverse_roots(stack: Tensor, damping: Tensor, power: float, method: str) -> 
     return roots
 
 
+def low_rank_roots(stack: Tensor, damping: Tensor, power: float, rank: int) -> Tensor:
+    """Return ``V`` ``[k, rank, n]`` such that ``I − VᵀV`` is a multiple of an inverse root.
+
+    It is the root of ``F`` with all but its ``rank`` largest eigenvalues replaced by their mean.
+    Those come from a subspace iteration, whose start is fixed so that a run repeats.
+    """
+    size = stack.shape[1]
+    start = torch.randn(size, rank, generator=torch.Generator().manual_seed(0), device="cpu")
+    basis = start.to(stack)
+    try:
+        with _full_precision():
+            for _ in range(_SUBSPACE_ROUNDS):
+                basis = torch.linalg.qr(stack @ basis).Q
+            values, vectors = torch.linalg.eigh(basis.mT @ stack @ basis)
+            directions: Tensor = (basis @ vectors).mT
+    except torch.linalg.LinAlgError:  # type: ignore[attr-defined]
+        return stack.new_full((len(stack), rank, size), math.nan)
+    rest = (diagonal(stack).sum(1) - values.sum(1)).clamp_min_(0) / (size - rank)
+    floor = (rest + damping).unsqueeze(1)
+    kept = (floor / torch.maximum(values + damping.unsqueeze(1), floor)).pow_(power)
+    return directions * (1 - kept).sqrt().unsqueeze(2)  # type: ignore[no-any-return]
+
+
+@contextmanager
+def _full_precision() -> Iterator[None]:
+    """Switch TF32 off, whose rounding leaves errors of about a tenth in a root."""
+    matmul = torch.backends.cuda.matmul
+    before = matmul.fp32_precision
+    if before == "tf32":
+        matmul.fp32_precision = "ieee"
+    try:
+        yield
+    finally:
+        if before == "tf32":
+            matmul.fp32_precision = before
+
+
 def _attempt(stack: Tensor, damping: Tensor, power: float, method: str) -> Tensor:
     damped = stack.clone()
     diagonal(damped).add_(damping.unsqueeze(1))
     try:
-        roots = _METHODS[method](damped, damping, power)
+        with _full_precision():
+            roots = _METHODS[method](damped, damping, power)
     except torch.linalg.LinAlgError:  # type: ignore[attr-defined]
         return torch.full_like(stack, math.nan)
     return (roots + roots.mT).mul_(0.5).contiguous()

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from .._capture.base import Capture, Matrix
-from .._capture.recorder import Tensors
+from .._capture.recorder import Reader, Tensors
 from .._curvature.block import Site
 
 
@@ -47,6 +47,10 @@ class ConvCapture(Capture):
             return output
         read = partial(self._read, site, stride, padding, dilation)
         return self.recorder.tap([site], [output], [input.to(output.dtype)], read)[0]
+
+    def plain_reader(self, module: nn.Conv1d | nn.Conv2d, site: Site) -> Reader | None:
+        read = partial(self._read, site, module.stride, module.padding, module.dilation)
+        return read if module.padding_mode == "zeros" else None
 
     def _read(
         self, site: Site, stride: Any, padding: Any, dilation: Any, saved: Tensors, grads: Tensors

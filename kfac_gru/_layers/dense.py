@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from .._capture.base import Capture, Matrix
-from .._capture.recorder import Tensors
+from .._capture.recorder import Reader, Tensors
 from .._curvature.block import Site
 
 _MATRIX = Matrix("weight", "bias", ("",), ("a", (0,)), ("g", (0,)))
@@ -42,6 +42,9 @@ class LinearCapture(Capture):
         saved = [input.to(output.dtype).contiguous()]
         return self.recorder.tap([site], [output], saved, partial(self._read, site))[0]
 
+    def plain_reader(self, module: nn.Linear, site: Site) -> Reader:
+        return partial(self._read, site)
+
     def _read(self, site: Site, saved: Tensors, grads: Tensors) -> None:
         (x,), (dy,) = saved, grads
         assert x is not None
@@ -70,6 +73,9 @@ class EmbeddingCapture(Capture):
             return output
         read = partial(self._read, site, padding_idx)
         return self.recorder.tap([site], [output], [input], read)[0]
+
+    def plain_reader(self, module: nn.Embedding, site: Site) -> Reader:
+        return partial(self._read, site, module.padding_idx)
 
     def _read(self, site: Site, padding: int | None, saved: Tensors, grads: Tensors) -> None:
         (words,), (dy,) = saved, grads

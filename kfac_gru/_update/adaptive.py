@@ -10,14 +10,15 @@ import torch
 from torch import Tensor
 
 from .._curvature.block import Block
-from .._curvature.factor import real_type
 from .._guard import Flag
+from .._settings import Needs
 from .descent import adam_shapes
-from .rule import Matrices, Shapes, State, Step, at_gradient_norm, buffer, gate_norms
+from .rule import Matrices, Shapes, State, Step, at_gradient_norm, buffer, for_gates, gate_norms
 from .sized import follow_level, input_shape, input_weakness, sized_step, state_shape, table_scale
 
-RELATIVE = True
-IGNORED: tuple[str, ...] = ("kl_clip", "pi_damping")
+NEEDS = Needs(relative=True)
+CAPTURABLE = False
+IGNORED: tuple[str, ...] = ("kl_clip", "pi_damping", "shrinkage")
 directions = at_gradient_norm
 
 _SPIKE = 1.5
@@ -53,16 +54,18 @@ def gain(block: Block) -> Tensor:
         gains = [factor * shape * weakness**power for factor, power, _ in rows]
     else:
         gains = [2.4 * input_shape(block) * input_weakness(block) ** 0.3] * len(block.names)
-    weight = block.weight
-    return torch.tensor(gains, dtype=real_type(weight.dtype), device=weight.device).view(-1, 1, 1)
+    return for_gates(block, gains)
 
 
 def shapes(parameter: Tensor, block: Block | None) -> Shapes:
     if block is None:
         return adam_shapes(parameter)
+    if parameter is not block.weight:
+        return {}
     gates, outputs, _ = block.shape
+    shapes: Shapes = {"momentum": block.shape, "trend": (gates, 3, 1)}
     squares = block.shape if len(block.gradients.factor.shape) == 3 else (gates, outputs, 1)
-    return {"momentum": block.shape, "trend": (gates, 3, 1), "squares": squares}
+    return shapes if block.kind == "embedding" else shapes | {"squares": squares}
 
 
 def step(step: Step, state: State) -> None:

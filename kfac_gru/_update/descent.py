@@ -31,7 +31,9 @@ def _adam(grad: Tensor, beta: float, saved: dict[str, Tensor], live: Flag) -> Te
 def descend(step: Step, found: Gradients, state: State) -> None:
     """Decay each parameter, and move it by the annealed rate times its direction in ``found``."""
     recipe, done, checked, groups = step.recipe, step.index, step.checked, step.groups
-    pace = checked.moving * recipe._annealing(done)
+    pace = checked.moving
+    if recipe.anneal_steps is not None:
+        pace = pace * max(0.1, 1 / math.sqrt(1 + done / recipe.anneal_steps))
     for parameter, grad in checked.grads.items():
         group = groups[parameter]
         rate = group["lr"] * pace

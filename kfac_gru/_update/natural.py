@@ -5,11 +5,13 @@ from torch import Tensor
 
 from .._curvature.block import Block
 from .._guard import Gradients
+from .._settings import Needs
 from .descent import adam_shapes, descend
 from .rule import Shapes, State, Step, buffer
 
-RELATIVE = False
-IGNORED: tuple[str, ...] = ()
+NEEDS = Needs(relative=False)
+CAPTURABLE = False
+IGNORED: tuple[str, ...] = ("shrinkage",)
 
 
 def gain(block: Block) -> None:
@@ -17,7 +19,7 @@ def gain(block: Block) -> None:
 
 
 def shapes(parameter: Tensor, block: Block | None) -> Shapes:
-    return adam_shapes(parameter) | {"momentum": parameter.shape}
+    return adam_shapes(parameter) if block is None else {"momentum": parameter.shape}
 
 
 def directions(step: Step) -> Gradients:

@@ -11,20 +11,26 @@ from torch import Tensor
 
 from .._curvature.block import Block
 from .._guard import Flag
+from .._settings import Needs
 from .descent import adam_shapes
-from .rule import Matrices, Shapes, State, Step, at_gradient_norm, buffer, gate_norms
+from .rule import Matrices, Shapes, State, Step, at_gradient_norm, buffer, for_gates, gate_norms
 from .sized import follow_level, input_shape, input_weakness, sized_step, state_shape, table_scale
 
-RELATIVE = True
-IGNORED: tuple[str, ...] = ("kl_clip", "pi_damping")
+NEEDS = Needs(relative=True)
+CAPTURABLE = False
+IGNORED: tuple[str, ...] = ("kl_clip", "pi_damping", "shrinkage")
 directions = at_gradient_norm
 
 _SPIKE = 3.0  # A gradient is clipped at this many times its running norm.
 _ROW_DECAY = 0.9
 
 
-def gain(block: Block) -> float:
+def gain(block: Block) -> Tensor:
     """Return the one gain that all of a block's gates have."""
+    return for_gates(block, [_gain(block)] * len(block.names))
+
+
+def _gain(block: Block) -> float:
     if block.kind == "embedding":
         return 2.6
     if block.feedback:
@@ -37,8 +43,11 @@ def gain(block: Block) -> float:
 def shapes(parameter: Tensor, block: Block | None) -> Shapes:
     if block is None:
         return adam_shapes(parameter)
+    if parameter is not block.weight:
+        return {}
     gates, outputs, _ = block.shape
-    return {"momentum": block.shape, "level": (gates, 1, 1), "rows": (gates, outputs, 1)}
+    shapes: Shapes = {"momentum": block.shape, "level": (gates, 1, 1)}
+    return shapes if block.kind == "embedding" else shapes | {"rows": (gates, outputs, 1)}
 
 
 def step(step: Step, state: State) -> None:
@@ -73,7 +82,7 @@ def _rescale(
     block: Block, direction: Tensor, grad: Tensor, fade: Tensor, state: State, live: Flag
 ) -> Tensor:
     """Even out the rows of ``direction``, and give each gate the RMS ``fade · gain``."""
-    size = fade.to(direction) * (gain(block) if block.gain is None else block.gain)
+    size = fade.to(direction) * (gain(block) if block.gain is None else block.gain).to(direction)
     if block.kind == "embedding":
         return direction * (table_scale(direction, grad) * size)
     _, height, width = direction.shape

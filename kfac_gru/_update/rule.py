@@ -1,6 +1,6 @@
 """What an update rule is given, and what it must provide."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Container, Iterable
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -8,8 +8,9 @@ import torch
 from torch import Tensor
 
 from .._curvature.block import Block
+from .._curvature.factor import real_type
 from .._guard import Checked, Gradients
-from .._settings import Settings
+from .._settings import Needs, Settings
 
 State = dict[Tensor, dict[str, Tensor]]
 Matrices = dict[Block, Tensor]
@@ -22,45 +23,54 @@ class Step:
 
     Attributes:
         index: how many steps came before it.
-        blocks: those whose weights have a gradient.
+        every_block: those of the model, trained or not.
         precondition: multiplies each block's matrices by its roots. Collective.
+        local: whether ``precondition`` leaves all its products to this rank.
         groups: each parameter's group.
+        kernels: whether native code may run.
+        workspace: the rule's own, until the parameters or their state are replaced.
     """
 
     recipe: Settings
     index: int
     checked: Checked
-    blocks: list[Block]
+    every_block: list[Block]
     precondition: Callable[[Matrices], Matrices]
+    local: bool
     groups: dict[Tensor, dict[str, Any]]
+    kernels: bool
+    workspace: dict[str, Any]
 
     def join(self) -> Matrices:
         """Arrange the gradients as the blocks' matrices."""
-        return {block: block.join(self.checked.grads) for block in self.blocks}
+        grads = self.checked.grads
+        return {block: block.join(grads) for block in self.every_block if block.weight in grads}
 
     def split(self, directions: Matrices) -> Gradients:
-        """Undo :meth:`join`, and apply ``recurrent_rate``."""
+        """Undo :meth:`join`, apply ``recurrent_rate``, and keep pruned entries at zero."""
         found: Gradients = {}
         for block, matrices in directions.items():
             if block.kind == "recurrent" and self.recipe.recurrent_rate != 1:
                 matrices = matrices * self.recipe.recurrent_rate
             found |= block.split(matrices)
-        return {p: part for p, part in found.items() if p in self.checked.grads}
+        grads = self.checked.grads
+        return {p: part * grads[p].logical_or(p) for p, part in found.items() if p in grads}
 
 
 class Rule(Protocol):
     """An update rule: a module with these names."""
 
-    #: Whether only the shapes of the factors matter, and not their scales.
-    RELATIVE: bool
+    NEEDS: Needs
+    #: Whether all that changes from step to step is on the device, as a CUDA graph needs.
+    CAPTURABLE: bool
     #: The fields of a recipe that have no effect on it.
     IGNORED: tuple[str, ...]
 
-    def gain(self, block: Block) -> float | Tensor | None:
+    def gain(self, block: Block) -> Tensor | None:
         """Return what to keep as ``block.gain`` until the next roots."""
 
     def shapes(self, parameter: Tensor, block: Block | None) -> Shapes:
-        """Name each tensor that ``state[parameter]`` may hold. ``block`` has it as its weight."""
+        """Name the tensors in ``state[parameter]``. ``block`` has it as its weight or bias."""
 
     def step(self, step: Step, state: State) -> None:
         """Move every parameter that has a gradient."""
@@ -69,10 +79,21 @@ class Rule(Protocol):
         """Precondition the gradients for another optimizer, with no state."""
 
 
+def owners(blocks: Iterable[Block], trained: Container[Tensor]) -> dict[Tensor, Block]:
+    """Map weights and biases to their blocks. A bias has none unless its weight is trained."""
+    blocks = [block for block in blocks if block.weight.requires_grad and block.weight in trained]
+    return {p: block for block in blocks for p in (block.weight, block.bias) if p is not None}
+
+
 def buffer(saved: dict[str, Tensor], name: str, like: Tensor) -> Tensor:
     """Return a state tensor that starts at zero, and follows a model that is moved or cast."""
     saved[name] = saved[name].to(like) if name in saved else like.new_zeros(like.shape)
     return saved[name]
+
+
+def for_gates(block: Block, values: list[float]) -> Tensor:
+    """Return one value for each gate, as ``[gates, 1, 1]`` on the block's device."""
+    return block.weight.new_tensor(values, dtype=real_type(block.weight.dtype)).view(-1, 1, 1)
 
 
 def gate_norms(matrices: Tensor) -> Tensor:

@@ -8,9 +8,7 @@ from torch.optim import Optimizer
 def adamw(parameters: list[nn.Parameter], lr: float, decay: float) -> Optimizer:
     """AdamW in its fastest form."""
     fused = all(p.is_floating_point() and (p.is_cpu or p.is_cuda) for p in parameters)
-    return torch.optim.AdamW(
-        parameters, lr, betas=(0.9, 0.99), weight_decay=decay, fused=fused
-    )
+    return torch.optim.AdamW(parameters, lr, betas=(0.9, 0.99), weight_decay=decay, fused=fused)
 
 
 class MuonWithAdamW(Optimizer):

@@ -13,7 +13,9 @@ def plot_outcomes(outcomes: list[Outcome], path: Path) -> None:
     from matplotlib.figure import Figure
 
     trials = [outcome.trials[0] for outcome in outcomes]
-    curves = [[t.full, t.hit.curve] if t.hit and t.hit.curve != t.full else [t.full] for t in trials]
+    curves = [
+        [t.full, t.hit.curve] if t.hit and t.hit.curve != t.full else [t.full] for t in trials
+    ]
     target = trials[0].target
     figure = Figure(figsize=(10, 4.2), layout="constrained")
     panels = figure.subplots(1, 2, sharey=True)

@@ -14,9 +14,7 @@ from ._outcomes import Outcome, Trial, finite, geometric_means, summarize
 from ._plot import plot_outcomes
 from ._timing import Cost
 
-_CONSTANT = (
-    "No scheduler ran, but K-FAC's default is not at a constant rate: it anneals by itself."
-)
+_CONSTANT = "No scheduler ran, but K-FAC's default is not at a constant rate: it anneals by itself."
 
 
 class Comparison:

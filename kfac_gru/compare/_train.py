@@ -92,7 +92,9 @@ class Run:
         ranks, batches = self._conditions.ranks, self._task.validation
         self._model.eval()
         with torch.no_grad():
-            total = sum(float(self._task.loss(self._model, place(b, ranks.device))) for b in batches)
+            total = sum(
+                float(self._task.loss(self._model, place(b, ranks.device))) for b in batches
+            )
         self._model.train()
         loss = ranks.share(total / len(batches))
         self.diverged |= not math.isfinite(loss)

@@ -7,7 +7,7 @@ from contextlib import nullcontext
 from functools import cache
 from types import SimpleNamespace
 
-from kfac_gru.kernels import _launch
+from kfac_gru.kernels.cuda import launch as _launch
 
 PRELUDE = """
 #define __device__

@@ -8,7 +8,8 @@ from importlib import metadata
 import pytest
 import torch
 
-from kfac_gru.kernels import WeightType, _launch, get_g, unpack_reserve_space
+from kfac_gru.kernels import WeightType, get_g, unpack_reserve_space
+from kfac_gru.kernels.cuda import launch as _launch
 
 from ..cases import Case, assert_factors, assert_near, paths
 from ..fake_cudnn import FakeCudnn, as_bytes

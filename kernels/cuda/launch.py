@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+WARP = 32
 _THREADS = 256
 _MAX_BLOCKS = 65535  # The kernels stride over whatever the grid does not cover.
 
@@ -40,11 +41,36 @@ def serves(tensor: Tensor) -> bool:
     return tensor.is_cuda and tensor.dtype in DTYPES and _cupy_works(tensor.device)
 
 
+_PROVEN: dict[tuple[str, torch.device, torch.dtype], bool] = {}
+
+
+def proven(name: str, like: Tensor, trial: Callable[[bool], Tensor]) -> bool:
+    """Tell whether a kernel agrees with its twin on this device and type, and warn once if not.
+
+    At the first use, ``trial(True)`` runs a small problem with the kernel, and ``trial(False)``
+    with the twin.
+    """
+    key = name, like.device, like.dtype
+    if key not in _PROVEN:
+        try:
+            torch.testing.assert_close(trial(True), trial(False), rtol=1e-2, atol=1e-3)
+            _PROVEN[key] = True
+        except Exception as error:  # CuPy's failures share no base class.
+            _PROVEN[key] = False
+            warnings.warn(
+                f"the CUDA kernel {name!r} failed its check on {like.device} ({error!r}), so its "
+                "torch twin runs instead: the result is the same, but a step takes longer",
+                stacklevel=2,
+            )
+    return _PROVEN[key]
+
+
 def source(name: str, dtype: torch.dtype) -> str:
     """Return the self-contained source of kernel ``name`` for one storage type."""
-    folder = resources.files(__package__)
-    files = [(folder / file).read_text(encoding="utf-8") for file in ("scalar.cuh", f"{name}.cu")]
-    return "\n".join([f"#define SCALAR {str(dtype).removeprefix('torch.')}", *files])
+    here, above = (resources.files(p) for p in (__package__, __package__.rpartition(".")[0]))
+    files = [(here / file).read_text(encoding="utf-8") for file in ("scalar.cuh", f"{name}.cu")]
+    text = "\n".join([f"#define SCALAR {str(dtype).removeprefix('torch.')}", *files])
+    return text.replace('#include "step.h"', (above / "step.h").read_text(encoding="utf-8"))
 
 
 @cache
@@ -63,7 +89,9 @@ def _on_torch_stream(device: torch.device) -> Iterator[None]:
         yield
 
 
-def _by_value(argument: Tensor | int | None) -> np.generic:
+def _by_value(argument: Any) -> Any:
+    if isinstance(argument, np.ndarray):
+        return argument
     if isinstance(argument, Tensor):
         return np.uint64(argument.data_ptr())
     return np.int64(argument or 0)
@@ -74,12 +102,12 @@ def kernel(name: str, like: Tensor) -> Iterator[Launch]:
     """Yield ``launch(count, *arguments)``, which runs kernel ``name`` over ``count`` elements.
 
     The type and device are those of ``like``. Tensor arguments must be contiguous and are passed
-    as addresses, ``None`` as a null pointer, and integers as 64 bits.
+    as addresses, ``None`` as a null pointer, integers as 64 bits, and a NumPy record as a struct.
     """
     with _on_torch_stream(like.device):
         compiled = _compile(name, like.dtype)
 
-        def launch(count: int, *arguments: Tensor | int | None) -> None:
+        def launch(count: int, *arguments: Any) -> None:
             if count:
                 blocks = min(-(-count // _THREADS), _MAX_BLOCKS)
                 compiled((blocks,), (_THREADS,), tuple(map(_by_value, arguments)))

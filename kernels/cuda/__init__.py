@@ -1,0 +1,1 @@
+"""The CUDA sources, and their launcher."""

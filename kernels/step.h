@@ -1,0 +1,271 @@
+// The element-wise part of the default update, for all parameters at once. `_step.py` is its twin
+// and gives the equations; `_stacked.py` builds the tables below.
+//
+// One source serves the CPU and CUDA. A stage takes one item at a time, in a team: a thread's vector
+// lanes, or a warp. The including file defines `index_t` and:
+//
+//   FUNCTION           the qualifiers of a function
+//   EACH(i, n)         a loop over [0, n) that the team shares
+//   SUM(i, n, ...)     the same, for a loop that adds to the named variables
+//   total(x)           the team's sum of its parts of such a variable
+//   LEADER             true in one member
+//   converge()         returns once all members have come this far
+
+// All fields have eight bytes.
+template <class T>
+struct Slot {  // A weight or a bias.
+  T *weight, *grad;  // `grad` is null if there is none in this step.
+  const float* rate_at;  // Where the rate is, if it is on the device.
+  double rate, momentum, weight_decay;
+  T *mean, *square, *visited;  // `square` is null unless the slot follows Adam.
+  T *work, *result;  // Its columns of its block's matrices, before and after the roots.
+  index_t stride, columns;  // Between the rows of those two, and of all others.
+  double scale, shrinkage;
+};
+
+struct Piece {  // Rows of one gate of one slot.
+  index_t slot, gate, first_row, rows, first_flag;
+};
+
+struct Gate {
+  index_t first_piece, pieces;
+};
+
+struct Unit {  // A block, or a parameter that has none.
+  index_t slot, first_gate, gates, votes;
+};
+
+template <class T>
+struct Trend {
+  T count, level, square, peak_rate, pace;
+};
+
+template <class T>
+struct Sums {
+  T grad, dot, mean, entries;  // g·g, g·m, m·m, and how many g are not zero.
+};
+
+template <class T>
+struct Verdict {
+  T norm, entries, cosine, votes, clip, fresh, size, decay;
+};
+
+struct Constants {  // As in `_step.py`.
+  double base_rate, memory, spike, fade, least_anneal, anneal_steps, decay, first_pace, most_pace,
+      warm_steps, steady, longest_gap;
+};
+
+template <class T>
+struct Tables {
+  index_t pieces, gates, units;
+  const Piece* piece;
+  const Gate* gate;
+  const Unit* unit;
+  const Slot<T>* slot;
+  Trend<T>* trend;  // For each gate, as are the next two.
+  const T* gain;
+  Verdict<T>* verdict;
+  Sums<T>* sums;        // For each piece.
+  unsigned char* flag;  // For each row: whether it has any gradient.
+  Constants constants;
+};
+
+enum Stage { kMeasure, kGather, kSettle, kLookAhead, kMeasureDirection, kApply };
+
+template <class T>
+FUNCTION T smaller(T a, T b) { return a < b ? a : b; }
+template <class T>
+FUNCTION T larger(T a, T b) { return a > b ? a : b; }
+template <class T>
+FUNCTION T rate_of(const Slot<T>& slot) { return slot.rate_at ? T(*slot.rate_at) : T(slot.rate); }
+
+template <class T>
+FUNCTION void measure(const Tables<T>& t, index_t item) {
+  const Piece piece = t.piece[item];
+  const Slot<T> slot = t.slot[piece.slot];
+  T grad = 0, dot = 0, mean = 0, entries = 0;
+  for (index_t row = 0; slot.grad && row < piece.rows; row++) {
+    const index_t at = (piece.first_row + row) * slot.columns;
+    const T *g = slot.grad + at, *m = slot.mean + at;
+    T gg = 0, gm = 0, mm = 0, count = 0;
+    SUM(i, slot.columns, gg, gm, mm, count) {
+      gg += g[i] * g[i], gm += g[i] * m[i], mm += m[i] * m[i];
+      count += g[i] != 0 ? T(1) : T(0);
+    }
+    const bool any = total(count) > 0;
+    if (LEADER) t.flag[piece.first_flag + row] = any;
+    if (any) grad += gg, dot += gm, mean += mm, entries += count;
+  }
+  const Sums<T> sums{total(grad), total(dot), total(mean), total(entries)};
+  if (LEADER) t.sums[item] = sums;
+}
+
+template <class T>
+FUNCTION void gather(const Tables<T>& t, index_t item) {
+  const Unit unit = t.unit[item];
+  for (index_t gate = unit.first_gate; gate < unit.first_gate + unit.gates; gate++) {
+    const Sums<T>* sums = t.sums + t.gate[gate].first_piece;
+    T grad = 0, dot = 0, mean = 0, entries = 0;
+    SUM(i, t.gate[gate].pieces, grad, dot, mean, entries) {
+      grad += sums[i].grad, dot += sums[i].dot, mean += sums[i].mean, entries += sums[i].entries;
+    }
+    const T norm = sqrt(total(grad)), length = sqrt(total(mean));
+    dot = total(dot), entries = total(entries);
+    const T votes = unit.votes && norm > 0;
+    const T cosine = votes && length > 0 ? larger(T(-1), smaller(T(1), dot / norm / length)) : 0;
+    if (LEADER) t.verdict[gate] = {norm, entries, cosine, votes, 0, 0, 0, 0};
+  }
+}
+
+template <class T>
+FUNCTION void follow(Trend<T>& trend, const Constants& c, T cosine, T votes) {
+  const bool warm = trend.pace >= 1 || votes == 0;
+  const T floor = warm ? 1 : smaller(T(1), T(c.first_pace) + (trend.count - 1) / T(c.warm_steps));
+  const T push = 2 * (cosine * fabs(cosine) - (floor == 1 ? T(c.steady) : 0));
+  const T pace = larger(trend.pace, floor);
+  const T moved = push > 0 ? pace + smaller(pace, T(0.25)) * push : pace / (1 - push);
+  trend.pace = smaller(T(c.most_pace), larger(floor, moved));
+}
+
+template <class T>
+FUNCTION void settle(const Tables<T>& t, index_t item) {
+  T cosines = 0, votes = 0;
+  SUM(i, t.gates, cosines, votes) cosines += t.verdict[i].cosine, votes += t.verdict[i].votes;
+  votes = total(votes), cosines = total(cosines) / larger(votes, T(1));
+  if (!LEADER) return;
+  const Constants& c = t.constants;
+  const Unit unit = t.unit[item];
+  const Slot<T>& slot = t.slot[unit.slot];
+  const index_t end = unit.first_gate + unit.gates;
+  T levels = 0;
+  for (index_t gate = unit.first_gate; gate < end; gate++) {
+    Trend<T>& trend = t.trend[gate];
+    Verdict<T>& verdict = t.verdict[gate];
+    if (verdict.norm > 0) {
+      if (trend.level == 0) trend.level = verdict.norm;
+      const T kept = smaller(verdict.norm, T(c.spike) * trend.level);
+      trend.count += 1;
+      trend.level += T(0.1) * (kept - trend.level);
+      trend.square += larger(1 / T(c.memory), 1 / trend.count) * (kept * kept - trend.square);
+      trend.peak_rate = larger(trend.peak_rate, rate_of(slot));
+      follow(trend, c, cosines, votes);
+      verdict.clip = kept / verdict.norm;
+      verdict.fresh = larger(T(1 - slot.momentum), 1 / trend.count);
+    }
+    levels += trend.level;
+  }
+  for (index_t gate = unit.first_gate; gate < end; gate++) {
+    const Trend<T>& trend = t.trend[gate];
+    Verdict<T>& verdict = t.verdict[gate];
+    if (!(verdict.norm > 0)) continue;
+    const T bold = smaller(T(1), trend.peak_rate / T(c.base_rate));
+    const T age = bold * bold * (trend.count - 1) / T(c.anneal_steps);
+    const T anneal = larger(T(c.least_anneal), 1 / sqrt(1 + age));
+    const T fade = smaller(T(c.fade) * verdict.norm / sqrt(trend.square), T(1));
+    const T weakness = sqrt(smaller(levels / unit.gates / trend.level, T(50)));
+    const T gain = slot.square ? smaller(t.gain[gate] / bold, T(1)) : t.gain[gate] * weakness;
+    verdict.size = trend.pace * anneal * fade * gain;
+    verdict.decay = smaller(trend.pace, T(1)) * anneal * T(c.decay);
+  }
+}
+
+template <class T>
+FUNCTION void look_ahead(const Tables<T>& t, index_t item) {
+  const Piece piece = t.piece[item];
+  const Slot<T> slot = t.slot[piece.slot];
+  const Verdict<T> verdict = t.verdict[piece.gate];
+  const T clip = verdict.clip, fresh = verdict.fresh;
+  const T stale = T(1e-4) * clip * verdict.norm / sqrt(larger(verdict.entries, T(1)));
+  const T rate = larger(T(0.01), 1 / larger(t.trend[piece.gate].count, T(1)));
+  for (index_t row = piece.first_row; row < piece.first_row + piece.rows; row++) {
+    const bool any = slot.grad && fresh > 0 && t.flag[piece.first_flag + row - piece.first_row];
+    T* work = slot.square ? slot.square + row * slot.columns : slot.work + row * slot.stride;
+    if (!any) {
+      if (!slot.square) EACH(i, slot.columns) work[i] = 0;
+      continue;
+    }
+    const T *grad = slot.grad + row * slot.columns, *weight = slot.weight + row * slot.columns;
+    T* mean = slot.mean + row * slot.columns;
+    const bool adam = slot.square;
+    EACH(i, slot.columns) {
+      const T g = clip * grad[i], blend = mean[i] + fresh * (g - mean[i]);
+      const T m = (grad[i] == 0) & (fabs(blend) < stale) ? 0 : blend;
+      mean[i] = m;
+      if (adam) work[i] += rate * (g * g - work[i]);
+      else work[i] = weight[i] == 0 ? 0 : m + fresh * (g - m);
+    }
+  }
+}
+
+template <class T>
+FUNCTION void measure_direction(const Tables<T>& t, index_t item) {
+  const Piece piece = t.piece[item];
+  const Slot<T> slot = t.slot[piece.slot];
+  T sum = 0;
+  for (index_t row = 0; slot.grad && !slot.square && row < piece.rows; row++) {
+    if (!t.flag[piece.first_flag + row]) continue;
+    const T* u = slot.result + (piece.first_row + row) * slot.stride;
+    SUM(i, slot.columns, sum) sum += u[i] * u[i];
+  }
+  sum = total(sum);
+  if (LEADER) t.sums[item].grad = sum;
+}
+
+template <class T>
+FUNCTION void apply(const Tables<T>& t, index_t item) {
+  const Piece piece = t.piece[item];
+  const Slot<T> slot = t.slot[piece.slot];
+  if (!slot.grad) return;
+  const Verdict<T> verdict = t.verdict[piece.gate];
+  const Sums<T>* sums = t.sums + t.gate[piece.gate].first_piece;
+  T square = 0;
+  SUM(i, t.gate[piece.gate].pieces, square) square += sums[i].grad;
+  square = total(square);
+  const T rate = rate_of(slot), size = rate * T(slot.scale) * verdict.size;
+  const T count = t.trend[piece.gate].count, root = sqrt(larger(verdict.entries, T(1)));
+  const T scale = square > 0 ? size * root / sqrt(square) : 0;
+  const T epsilon = T(1e-6) * verdict.clip * verdict.norm / root;
+  const T kept = 1 - rate * T(slot.weight_decay), decay = rate * T(slot.shrinkage) * verdict.decay;
+  for (index_t row = piece.first_row; row < piece.first_row + piece.rows; row++) {
+    T* weight = slot.weight + row * slot.columns;
+    if (!(verdict.fresh > 0 && t.flag[piece.first_flag + row - piece.first_row])) {
+      if (kept != 1) EACH(i, slot.columns) weight[i] *= kept;
+      continue;
+    }
+    const T gap = larger(T(1), smaller(count - slot.visited[row], T(t.constants.longest_gap)));
+    const T shrunk = kept / (1 + decay * gap);
+    converge();
+    if (LEADER) slot.visited[row] = count;
+    const T *grad = slot.grad + row * slot.columns, *mean = slot.mean + row * slot.columns;
+    if (slot.square) {
+      const T* v = slot.square + row * slot.columns;
+      EACH(i, slot.columns) {
+        const T moved = shrunk * weight[i] - size * mean[i] / (sqrt(v[i]) + epsilon);
+        const T unmoved = kept * weight[i];
+        weight[i] = (mean[i] == 0) | ((weight[i] == 0) & (grad[i] == 0)) ? unmoved : moved;
+      }
+    } else {
+      const T* u = slot.result + row * slot.stride;
+      EACH(i, slot.columns) {
+        const T w = weight[i], plain = grad[i] > 0 ? -size : grad[i] < 0 ? size : 0;
+        const T moved = shrunk * w - scale * u[i], unmoved = kept * w;
+        weight[i] = w == 0 ? plain : mean[i] == 0 ? unmoved : moved;
+      }
+    }
+  }
+}
+
+template <class T>
+FUNCTION index_t count_items(const Tables<T>& t, index_t stage) {
+  return stage == kGather || stage == kSettle ? t.units : t.pieces;
+}
+
+template <class T>
+FUNCTION void run_item(const Tables<T>& t, index_t stage, index_t item) {
+  if (stage == kMeasure) measure(t, item);
+  if (stage == kGather) gather(t, item);
+  if (stage == kSettle) settle(t, item);
+  if (stage == kLookAhead) look_ahead(t, item);
+  if (stage == kMeasureDirection) measure_direction(t, item);
+  if (stage == kApply) apply(t, item);
+}

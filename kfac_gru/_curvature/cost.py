@@ -1,0 +1,57 @@
+"""Choose each side's form, and how often roots are taken, by their cost against the layers' work.
+
+With ``N`` rows, an ``m × n`` matrix takes ``6 N m n`` operations for forward and backward. Only
+shapes and row counts enter here, never a clock, so a run repeats and all ranks choose alike.
+"""
+
+import math
+from collections.abc import Sequence
+
+from .._settings import Settings
+from .block import Side, Site
+from .factor import Factor
+
+_SMALL = 160  # Up to this width, a call costs more than its arithmetic.
+_STEP_OVERHEAD = 5e7  # The operations that fit in the time which even the smallest step takes.
+_ROOT_SHARE, _LONGEST_STRETCH = 0.05, 4
+
+
+def is_dense(recipe: Settings, width: int, other: int) -> bool:
+    """Tell whether a side gets a dense factor rather than a diagonal one.
+
+    Summing it on one step in 13 costs ``width / (39 other)`` of the layer's work: a tenth when it
+    is four times as wide as the ``other`` side, as a vocabulary is.
+    """
+    lopsided = recipe._needs.frugal and width > 4 * max(other, _SMALL)
+    return width <= recipe.max_dense and not lopsided
+
+
+def root_rank(recipe: Settings, factor: Factor, rows: int) -> int:
+    """Return the rank of a factor's roots, or zero for whole ones.
+
+    Applying a whole root costs ``width / 3N`` of the layer's work, and one of rank ``r`` costs
+    ``2r / 3N``. The rank is a power of two, so that batches of varying size seldom change it.
+    """
+    width = factor.shape[1]
+    if not recipe._needs.frugal or len(factor.shape) == 2 or width <= max(_SMALL, rows / 4):
+        return 0
+    return 1 << (max(rows // 16, 8).bit_length() - 1)
+
+
+def root_interval(recipe: Settings, sites: Sequence[Site], step: int) -> int:
+    """Return the steps until the next roots: the recipe's, or longer if its default is dear."""
+    interval = int(recipe._at("inverse_interval", step))
+    if not recipe._needs.frugal or recipe.inverse_interval != Settings.inverse_interval:
+        return interval
+    blocks = [(site.load, block) for site in sites for block in site.blocks]
+    work = sum(6 * rows * b.weight.numel() for rows, b in blocks if b.kind != "embedding")
+    sides = {side.factor: side for _, block in blocks for side in block.sides}
+    share = sum(map(_root_work, sides.values())) / (work + _STEP_OVERHEAD)
+    longest = recipe._at("inverse_interval", 10**9)
+    return interval * min(max(1, math.floor(share / longest / _ROOT_SHARE)), _LONGEST_STRETCH)
+
+
+def _root_work(side: Side) -> float:
+    """Count in operations of a matrix product; an eigendecomposition runs far slower than one."""
+    count, width, *dense = side.factor.shape
+    return count * width**2 * (20 * side.rank or 100 * width) if dense else 0

@@ -1,0 +1,158 @@
+"""The tensors in ``state[parameter]``. ``docs/checkpoints.md`` specifies them."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._curvature.block import Block, Side, Site
+from .._curvature.factor import real_type
+from .._curvature.refresh import root_count
+from .._plan import Plan
+from .._recipe import Recipe
+from .._update.rule import Shapes, State, owners
+
+Entry = dict[str, Tensor]
+_NO_ROOT = -1
+_NOTHING = torch.tensor([True, 0, False, _NO_ROOT, _NO_ROOT], device="cpu")  # A new "status".
+
+
+def _sides(block: Block) -> dict[str, Side]:
+    return {"A": block.inputs, "G": block.gradients}
+
+
+def curvature_shapes(block: Block, recipe: Recipe) -> Shapes:
+    """Name the tensors that hold a block's curvature, under its weight."""
+    shapes: Shapes = {"status": (5,), "gain": (len(block.names), 1, 1)}
+    for letter, side in _sides(block).items():
+        count, *sizes = side.factor.shape
+        cut = side.factor.bias and not recipe.precondition_bias
+        shapes[letter], shapes[f"{letter}_seen"] = side.factor.shape, (count,)
+        shapes[f"{letter}_root"] = (root_count(side, recipe), *(size - cut for size in sizes))
+    return shapes
+
+
+def curvature_entry(site: Site, block: Block) -> Entry:
+    """Return those of a block's tensors that exist so far."""
+    ranks = [_NO_ROOT if side.roots is None else side.rank for side in _sides(block).values()]
+    status = [site.pending, site.load, block.gain is not None, *ranks]
+    found = {"status": torch.tensor(status, device="cpu"), "gain": block.gain}
+    for letter, side in _sides(block).items():
+        found[letter], found[f"{letter}_seen"] = side.factor.average, side.factor.seen
+        found[f"{letter}_root"] = side.roots
+    return {name: tensor for name, tensor in found.items() if tensor is not None}
+
+
+def write(plan: Plan, recipe: Recipe, steps: bool, state: State) -> None:
+    """Bring ``state`` up to date, with zeros for all that a trained parameter has yet to get.
+
+    So a new optimizer has the keys and shapes of an old one, which is how
+    ``torch.distributed.checkpoint`` learns what to load. ``steps`` adds the rule's tensors.
+    """
+    blocks = {block.weight: (site, block) for site in plan.sites for block in site.blocks}
+    held_by = owners((block for _, block in blocks.values()), set(plan.parameters))
+    for parameter in plan.parameters:
+        entry = state[parameter]
+        if "shape" not in entry:
+            entry["shape"] = torch.tensor(parameter.shape, dtype=torch.int64, device="cpu")
+        if not parameter.requires_grad and len(entry) == 1:
+            continue
+        block, shapes = held_by.get(parameter), {}
+        if parameter in blocks:
+            site, block = blocks[parameter]
+            entry |= curvature_entry(site, block)
+            shapes = curvature_shapes(block, recipe)
+        for name, shape in (
+            shapes | (recipe._rule.shapes(parameter, block) if steps else {})
+        ).items():
+            if name not in entry:
+                entry[name] = parameter.new_zeros(shape, dtype=_dtype(name, parameter))
+
+
+def check(
+    plan: Plan, recipe: Recipe, steps: bool, saved: Mapping[Tensor, Mapping[str, Any]]
+) -> dict[Tensor, str]:
+    """Return what is wrong with each entry of ``saved`` that does not fit its parameter."""
+    blocks = {p: b for site in plan.sites for b in site.blocks for p in (b.weight, b.bias)}
+    problems = {}
+    for parameter in plan.parameters:
+        entry = {name: torch.as_tensor(value) for name, value in saved.get(parameter, {}).items()}
+        name, block = plan.names[parameter], blocks.get(parameter)
+        if problem := _problem(name, parameter, block, recipe, steps, entry):
+            problems[parameter] = problem
+    return problems
+
+
+def _problem(
+    name: str, parameter: Tensor, block: Block | None, recipe: Recipe, steps: bool, entry: Entry
+) -> str:
+    ours = list(parameter.shape)
+    if "shape" in entry and (theirs := entry.pop("shape").tolist()) != ours:
+        return f"this is the state of another model: its {name} is {theirs}, where this is {ours}"
+    if not entry:
+        return ""
+    is_weight = block is not None and block.weight is parameter
+    needed = allowed = recipe._rule.shapes(parameter, block) if steps else {}
+    if block is not None and is_weight:
+        needed = allowed = needed | curvature_shapes(block, recipe)
+    elif block is not None:  # A bias follows Adam while its weight is frozen.
+        allowed = recipe._rule.shapes(parameter, None) | needed
+        needed = {}
+    if is_weight != ("A" in entry or "status" in entry):
+        return (
+            "this is the state of a model with other blocks (compare exclude=): "
+            f"{name} has {'none' if is_weight else 'one'} there"
+        )
+    for key in sorted(needed.keys() - entry.keys()):
+        return f"this state is incomplete: it has no {key!r} for {name}"
+    for key in allowed.keys() & entry.keys():
+        if entry[key].shape != allowed[key]:
+            shapes = f"{list(entry[key].shape)}, not {list(allowed[key])}"
+            return f"this state does not fit: {key!r} of {name} has the shape {shapes}"
+        if not entry[key].is_meta and not entry[key].isfinite().all():
+            return f"this state is damaged: {key!r} of {name} holds NaN or infinity"
+    if block is not None and is_weight:
+        ranks = zip(entry["status"][3:].tolist(), _sides(block).values(), strict=True)
+        if not all(_NO_ROOT <= rank < side.factor.shape[1] for rank, side in ranks):
+            return f"this state is damaged: 'status' of {name} has an impossible rank"
+    return ""
+
+
+def restore(entry: Mapping[str, Any], parameter: Tensor, copy: bool) -> Entry:
+    """Give stored values the device of ``parameter``, and a type of at least float32."""
+    return {
+        name: torch.as_tensor(value).to(
+            "cpu" if name in ("status", "shape") else parameter.device,
+            _dtype(name, parameter),
+            copy=copy,
+        )
+        for name, value in entry.items()
+    }
+
+
+def _dtype(name: str, parameter: Tensor) -> torch.dtype:
+    if name in ("status", "shape"):
+        return torch.int64
+    return torch.bool if name.endswith("_seen") else real_type(parameter.dtype)
+
+
+def read(plan: Plan, state: State) -> None:
+    """Make the curvature of ``plan`` that of ``state``. A block with none starts anew."""
+    for site in plan.sites:
+        site.pending, site.load = True, 0
+        for factor in site.factors.values():
+            factor.average = factor.seen = None
+        for block in site.blocks:
+            entry = state.get(block.weight, {})
+            pending, load, gained, *ranks = entry.get("status", _NOTHING).tolist()
+            block.gain = entry["gain"] if gained else None
+            for (letter, side), rank in zip(_sides(block).items(), ranks, strict=True):
+                side.roots = None if rank == _NO_ROOT else entry[f"{letter}_root"]
+                side.rank = max(rank, 0)
+                if load and side.factor.average is None:
+                    side.factor.average, side.factor.seen = entry[letter], entry[f"{letter}_seen"]
+            if load:
+                site.pending, site.load = bool(pending), load
+        if any(b.inputs.factor.average is None and b.weight.requires_grad for b in site.blocks):
+            site.pending = True  # One weight of this layer is new.

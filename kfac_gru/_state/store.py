@@ -1,0 +1,134 @@
+"""Keep an engine and torch's ``state`` and ``param_groups`` in step.
+
+The engine works on the very tensors that lie in ``state``. Other libraries rekey, move, convert and
+clear what is there, and replace parameters and groups: any such change is noticed by identity at
+the next step, and the engine then reads everything anew.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import fields
+from operator import is_
+from typing import Any
+
+from torch import Tensor
+
+from .._engine import Engine
+from .._plan import Plan
+from .._recipe import Recipe
+from .._settings import Ramp
+from .._update.rule import State
+from . import header, layout, migration
+
+Groups = Sequence[dict[str, Any]]
+
+
+def _parameters(groups: Groups) -> list[Any]:
+    return [parameter for group in groups for parameter in group["params"]]
+
+
+def _values(state: State, parameters: Sequence[Tensor]) -> list[Tensor]:
+    return [value for parameter in parameters for value in state.get(parameter, {}).values()]
+
+
+class Store:
+    """Remembers what it last wrote. Without ``steps``, it keeps the curvature alone."""
+
+    def __init__(self, engine: Engine, steps: bool) -> None:
+        self._engine, self._steps = engine, steps
+        self._values: list[Tensor] = []
+        self._header: dict[str, Any] = {}
+        self._revision = -1
+        self._recipe = ""
+
+    def pull(self, state: State, groups: Groups) -> None:
+        """Follow any change since the last :meth:`push`. Collective if the groups have changed."""
+        engine, parameters = self._engine, _parameters(groups)
+        values, stored = _values(state, parameters), groups[0].get("kfac", self._header)
+        untouched = len(values) == len(self._values) and all(map(is_, values, self._values))
+        fits = engine.plan.fits(parameters)
+        if fits and untouched and stored == self._header:
+            return
+        head = None if stored == self._header else header.parse(stored)
+        recipe = engine.recipe if head is None else header.decode(head.recipe, engine.recipe)
+        plan = engine.plan.revised(parameters, engine.recorder, recipe)
+        unfit = layout.check(plan, recipe, self._steps, state)  # Such as after losing a block.
+        kept = {p: layout.restore(state.get(p, {}), p, False) for p in parameters if p not in unfit}
+        self._adopt(plan, recipe, head, kept, state, groups)
+        if not fits:
+            self.synchronize()
+
+    def synchronize(self) -> None:
+        """Compare the ranks' plans and settings, and under MPI share new weights. Collective."""
+        engine = self._engine
+        values = {field.name: getattr(engine.recipe, field.name) for field in fields(Recipe)}
+        opaque = {n for n, value in values.items() if callable(value) and type(value) is not Ramp}
+        lines = [f"{n}={'a function' if n in opaque else value}" for n, value in values.items()]
+        engine.ranks.synchronize(engine.plan, lines)
+
+    def push(self, state: State, groups: Groups, whole: bool = False) -> None:
+        """Write what has changed in the engine, or with ``whole`` all of it."""
+        engine = self._engine
+        if whole or self._revision != engine.revision:
+            layout.write(engine.plan, engine.recipe, self._steps, state)
+            self._revision = engine.revision
+        self._values = _values(state, engine.plan.parameters)
+        clock = engine.recorder.step, engine.next_factors, engine.next_roots, engine.guard.skipped
+        self._header = header.Header(header.VERSION, self._recipe, *clock)._asdict()
+        for group in groups:
+            group["kfac"] = self._header
+
+    def prepare(self, saved: dict[str, Any], groups: Groups) -> Callable[[State, Groups], None]:
+        """Check a ``state_dict``, changing nothing, and return the function that applies it."""
+        try:
+            return self._prepare(saved, _parameters(groups))
+        except KeyError as error:
+            raise ValueError(f"this state is incomplete: it has no {error}") from None
+
+    def _prepare(
+        self, saved: dict[str, Any], parameters: list[Tensor]
+    ) -> Callable[[State, Groups], None]:
+        engine, groups, old = self._engine, saved.get("param_groups", ()), saved.get("kfac")
+        stored = groups[0].get("kfac") if groups else None
+        head = header.parse(migration.header(old) if isinstance(old, dict) else stored)
+        recipe = header.decode(head.recipe, engine.recipe)
+        plan = engine.plan.revised(parameters, engine.recorder, recipe)
+        keys = _parameters(groups)
+        if groups and len(keys) != len(parameters):
+            raise ValueError(
+                f"this is the state of another model, or of other groups: it has {len(keys)} "
+                f"parameters, where this has {len(parameters)}"
+            )
+        entries = {p: saved["state"].get(key, {}) for key, p in zip(keys, parameters, strict=False)}
+        if old is not None:
+            entries = migration.entries(old, entries, plan, recipe)
+        for problem in layout.check(plan, recipe, self._steps, entries).values():
+            raise ValueError(problem)
+        copies = {p: layout.restore(entry, p, True) for p, entry in entries.items()}
+
+        def apply(state: State, groups: Groups) -> None:
+            engine.recorder.clear()
+            self._adopt(plan, recipe, head, copies, state, groups)
+
+        return apply
+
+    def _adopt(
+        self,
+        plan: Plan,
+        recipe: Recipe,
+        head: header.Header | None,
+        entries: State,
+        state: State,
+        groups: Groups,
+    ) -> None:
+        engine = self._engine
+        state.clear()
+        state.update(entries)
+        layout.read(plan, state)
+        engine.adopt(plan, recipe)
+        if head is not None:
+            engine.guard.count()
+            _, _, engine.recorder.step, engine.next_factors, engine.next_roots, skipped = head
+            engine.guard.skipped = skipped
+        engine.arm()
+        self._recipe = header.encode(recipe)
+        self.push(state, groups)

@@ -1,0 +1,151 @@
+"""Take a step of the default rule: natively for all that the kernels cover, and else in torch."""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+from torch import Tensor
+
+from .._curvature.block import Block
+from ..kernels import _step
+from ..kernels._stacked import Stacked, is_plain
+from ..kernels._step import Constants, Unit
+from ..kernels._trial import step_is_native
+from .rule import State, Step, owners
+from .stacks import Stacks, forms
+
+#: Builds the unit of a block, or of a parameter that has none.
+Builder = Callable[[Step, State, Tensor, Block | None], Unit]
+
+
+def take(step: Step, state: State, constants: Constants, build: Builder) -> None:
+    """Step with the stepper in the workspace, or with a new one if that no longer fits."""
+    grads = step.checked.raw
+    parameters = [p for p in step.groups if (p.requires_grad or p in grads) and p.numel()]
+    stepper = step.workspace.get("stepper")
+    # A sparse gradient is known only once it has come.
+    sparse = {p for p, grad in grads.items() if grad.is_sparse} | step.workspace.get(
+        "sparse", set()
+    )
+    key = [(id(p), p.dtype, p.device, p.shape, p.is_contiguous()) for p in parameters]
+    key += [len(sparse), *forms(step.every_block)]  # type: ignore[list-item]
+    if stepper is None or step.workspace["key"] != key:
+        stepper = _Stepper(step, state, constants, build, parameters, sparse)
+        step.workspace.update(stepper=stepper, key=key, sparse=sparse)
+    stepper.take(step)
+
+
+class _Stepper:
+    def __init__(
+        self,
+        step: Step,
+        state: State,
+        constants: Constants,
+        build: Builder,
+        parameters: list[Tensor],
+        sparse: set[Tensor],
+    ) -> None:
+        self._constants = constants
+        held_by = owners(step.every_block, step.groups)
+        self._blocks: dict[Unit, Block] = {}
+        self._gains: dict[Unit, Tensor | None] = {}
+        self._units: list[Unit] = []
+        for parameter in parameters:
+            block = held_by.get(parameter)
+            if block is None or parameter is block.weight:
+                self._units.append(unit := build(step, state, parameter, block))
+                if block is not None:
+                    self._blocks[unit], self._gains[unit] = block, None
+        self._by_rows = [u for u in self._units if u.slots[0].weight in sparse and _is_table(u)]
+        self._whole = [unit for unit in self._units if unit not in self._by_rows]
+        self._native = self._stacks = None
+        if step.kernels and self._whole and _are_plain(self._whole, constants):
+            blocks = {unit: self._blocks[unit] for unit in self._whole if unit in self._blocks}
+            self._stacks = stacks = Stacks(list(blocks.values()), self._whole[0].trend)
+            work = {unit: stacks.work[block] for unit, block in blocks.items()}
+            self._native = Stacked(self._whole, constants, work)
+            for unit in self._whole:
+                state[unit.slots[0].weight]["trend"] = unit.trend
+
+    def take(self, step: Step) -> None:
+        grads, live = step.checked.raw, step.checked.live
+        for unit in self._units:
+            momentum = step.groups[unit.slots[0].weight]["momentum"]
+            for slot in unit.slots:
+                slot.grad, slot.momentum = grads.get(slot.weight), momentum
+                if slot.grad is not None:
+                    group = step.groups[slot.weight]
+                    slot.rate, slot.weight_decay = group["lr"], group["weight_decay"]
+        for unit, block in self._blocks.items():
+            if block.gain is not None and block.gain is not self._gains[unit]:
+                self._gains[unit] = block.gain
+                unit.gain.copy_(block.gain.flatten())
+        try:
+            for slot in (slot for unit in self._whole for slot in unit.slots):
+                if slot.grad is not None and not is_plain(slot.grad, slot.mean):
+                    slot.grad = slot.mean.new_empty(slot.mean.shape).copy_(slot.grad.to_dense())
+            poll = self._take_whole(step, live)
+            for unit in self._by_rows:
+                self._take_rows(step, unit, poll)
+        finally:
+            for slot in (slot for unit in self._units for slot in unit.slots):
+                slot.grad = None
+
+    def _take_whole(self, step: Step, live: float | Tensor) -> Tensor | None:
+        """Step all but the sparse tables, and return the poll if those need it."""
+        if self._native is None or self._stacks is None:
+            units = [u for u in self._whole if any(slot.grad is not None for slot in u.slots)]
+            if not units:
+                return None
+            return _step.step(units, self._constants, live, lambda m: self._whiten(step, m))
+        self._native.look_ahead(live)
+        if step.local and step.recipe.precondition_bias:
+            self._stacks.multiply()
+        else:
+            work = self._stacks.work
+            for block, result in step.precondition({b: w[0] for b, w in work.items()}).items():
+                work[block][1].copy_(result)
+        self._native.apply(live)
+        return self._native.poll() if self._by_rows else None
+
+    def _whiten(self, step: Step, plain: dict[Unit, Tensor]) -> dict[Unit, Tensor]:
+        results = step.precondition({self._blocks[unit]: m for unit, m in plain.items()})
+        return {unit: results[self._blocks[unit]] for unit in plain}
+
+    def _take_rows(self, step: Step, unit: Unit, poll: Tensor | None) -> None:
+        """Step a copy of the rows that a sparse gradient names, and write them back."""
+        (slot,), live = unit.slots, step.checked.live
+        if slot.grad is None:
+            return
+        grad = slot.grad if slot.grad.is_sparse and slot.grad.sparse_dim() == 1 else None
+        grad = slot.grad.to_dense().to_sparse(1) if grad is None else grad
+        rows, block = grad.indices()[0], self._blocks.get(unit)
+        if slot.weight_decay:
+            slot.weight.mul_(1 - slot.rate * slot.weight_decay * live)
+        if not len(rows):
+            return
+        names = [n for n in ("weight", "mean", "square", "visited") if getattr(slot, n) is not None]
+        copies = {name: getattr(slot, name)[rows] for name in names}
+        few = replace(unit, slots=[replace(slot, grad=grad.values(), weight_decay=0.0, **copies)])
+
+        def whiten(plain: dict[Unit, Tensor]) -> dict[Unit, Tensor]:
+            if block is None:
+                return {}
+            left, right = block.sides
+            return {
+                few: right.multiply(left.of_rows(rows).multiply(plain[few], left=True), left=False)
+            }
+
+        _step.step([few], self._constants, live, whiten, poll)
+        for name, copy in copies.items():
+            getattr(slot, name)[rows] = copy
+
+
+def _is_table(unit: Unit) -> bool:
+    return not unit.votes and len(unit.slots) == 1 and unit.slots[0].weight.dim() == 2
+
+
+def _are_plain(units: list[Unit], constants: Constants) -> bool:
+    like = units[0].trend
+    tensors = (t for u in units for s in u.slots for t in (s.weight, s.mean, s.square, s.visited))
+    plain = all(tensor is None or is_plain(tensor, like) for tensor in tensors)
+    return plain and step_is_native(like, constants)
