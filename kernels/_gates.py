@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import linear
 
-from .cuda import launch as _launch
 from ._weights import WeightType
+from .cuda import launch as _launch
 
 # Where each matrix's gradient lies in a [rows, 4, hidden] array. Slots 1 to 3 follow R's rows.
 SLOTS = {"Wr": 1, "Wi": 2, "Wh": 0, "Rr": 1, "Ri": 2, "Rh": 3}

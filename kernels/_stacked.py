@@ -12,7 +12,7 @@ from ._step import Constants, Slot, Unit
 from .cpu import library
 from .cuda import launch
 
-_CHANGING, _FIXED = struct.Struct("3Q3d"), struct.Struct("5Q2q2d")  # The two parts of a Slot.
+_CHANGING, _FIXED = struct.Struct("3Q3d"), struct.Struct("6Q3q3d")  # The two parts of a Slot.
 _SLOT = _CHANGING.size + _FIXED.size
 _WORDS = np.dtype([("word", np.int64, 480)])
 _PIECE_VALUES = {"cpu": 2**14, "cuda": 2**12}
@@ -79,7 +79,8 @@ class Stacked:
 
     def poll(self) -> Tensor:
         """Return the summed cosines and votes of the last step."""
-        return self._verdicts[:, 2:4].sum(0)
+        cosines, votes = self._verdicts[:, 2], self._verdicts[:, 3]
+        return torch.stack([cosines @ votes, votes.sum()])
 
     def look_ahead(self, live: float | Tensor) -> None:
         """Read the slots' inputs, advance the state, and fill the matrices before the roots."""
@@ -127,8 +128,8 @@ class Stacked:
 
     def _run(self, stages: range, live: float | Tensor) -> None:
         like = self._trend
+        flag = live.to(like) if isinstance(live, Tensor) else None
         if self._on_cuda:
-            flag = live.to(like) if isinstance(live, Tensor) else None
             pieces, _, units = self._counts
             with launch.kernel("step", like) as run:
                 for stage in stages:
@@ -138,13 +139,19 @@ class Stacked:
                         flag,
                         stage,
                     )
-        elif live:
+        else:
             loaded = library.load()
             assert loaded is not None
             tables, values = ctypes.c_void_p(self._tables.data_ptr()), ctypes.c_int64(self._values)
             is_double = like.dtype == torch.float64
             loaded.functions.kfac_step(
-                library.threads(), tables, is_double, stages.start, stages.stop, values
+                library.threads(),
+                tables,
+                ctypes.c_void_p(_address(flag)),
+                is_double,
+                stages.start,
+                stages.stop,
+                values,
             )
 
 
@@ -155,8 +162,9 @@ def _fixed(unit: Unit, slot: Slot, work: tuple[Tensor, Tensor] | None) -> bytes:
         stride = work[0].shape[2]
         column = 0 if slot is unit.slots[0] else stride - 1
         places = [matrices.data_ptr() + column * matrices.itemsize for matrices in work]
-    state = map(_address, (slot.mean, slot.square, slot.visited))
-    return _FIXED.pack(*state, *places, stride, columns, slot.scale, slot.shrinkage)
+    state = map(_address, (slot.mean, slot.square, slot.visited, unit.row_square))
+    sizes = stride, columns, slot is not unit.slots[0]
+    return _FIXED.pack(*state, *places, *sizes, slot.scale, slot.shrinkage, unit.row_power)
 
 
 def _cut(

@@ -24,6 +24,7 @@ class Constants(NamedTuple):
     warm_steps: float
     steady: float
     longest_gap: float
+    row_damping: float
 
 
 #: A gate's state: its steps so far, its gradient's running norm and slow mean square, the highest
@@ -59,13 +60,17 @@ class Unit:
 
     Attributes:
         trend, gain: ``[gates, len(TREND)]`` and ``[gates]``.
-        votes: whether its gates have a say in the pace.
+        votes: whether its gates have a say in the first pace.
+        row_square: each row's running square of the gradient, if those stand in for a diagonal
+            left factor. They are taken to the power ``-row_power``.
     """
 
     slots: list[Slot]
     trend: Tensor
     gain: Tensor
     votes: bool
+    row_square: Tensor | None = None
+    row_power: float = 0.0
 
     @property
     def gates(self) -> int:
@@ -105,9 +110,10 @@ class _Gates:
         self.entries = (self.grad != 0).sum((1, 2), keepdim=True).clamp_min(1).to(grad)
         dot = (self.grad * self.mean).sum((1, 2), keepdim=True)
         cosine = (dot / self.norm / _norm(self.mean * self.rows)).nan_to_num(0, 0, 0).clamp(-1, 1)
+        self.cosine = cosine
         self.cosines, self.votes = (cosine * unit.votes).sum(), (self.moves * unit.votes).sum()
 
-    def settle(self, c: Constants, cosine: Tensor, votes: Tensor) -> None:
+    def settle(self, c: Constants, common: Tensor, votes: Tensor) -> None:
         """Advance the trend, and set the size of the step and of the decay, for a rate of one."""
         unit, first, norm = self.unit, self.unit.slots[0], self.norm
         before = unit.trend.unsqueeze(2)
@@ -121,9 +127,11 @@ class _Gates:
 
         floor = (c.first_pace + (count - 1) / c.warm_steps).clamp_max(1)
         floor = floor.where((pace < 1) & (votes > 0), 1)
+        cosine = self.cosine.where(floor == 1, common)
         push = 2 * (cosine * cosine.abs() - c.steady * (floor == 1).to(floor))
         pace = pace.clamp_min(floor)
-        pace = torch.where(push > 0, pace + pace.clamp_max(0.25) * push, pace / (1 - push))
+        raised = torch.where(pace < 1, (pace * (1 + 2 * push)).clamp_max(1), pace + push / 4)
+        pace = torch.where(push > 0, raised, pace / (1 - push))
         pace = pace.clamp_min(floor).clamp_max(c.most_pace)
         after = torch.cat([count, level, square, peak, pace], 1).where(self.moves, before)
         unit.trend.copy_(after.squeeze(2))
@@ -137,6 +145,7 @@ class _Gates:
         else:
             gain = (gain / bold).clamp_max(1)
         self.count, self.clip, self.rms = count, kept / norm, kept / self.entries.sqrt()
+        self.usual = level * level * (1 - 0.99**count) * sum(self.widths) / self.entries
         self.size = pace * anneal * fade * gain
         self.decay = pace.clamp_max(1) * anneal * c.decay
 
@@ -149,6 +158,11 @@ class _Gates:
         self.mean = mean.where(self.rows, self.mean)
         for slot, part in zip(self.unit.slots, self.mean.split(self.widths, 2), strict=True):
             slot.mean.copy_(part.reshape(slot.mean.shape))
+        if (rows := self.unit.row_square) is not None:
+            before, visited = (self.unit.arrange(first, t) for t in (rows, first.visited))
+            energy = grad[..., : self.widths[0]].square().sum(2, keepdim=True)
+            after = 0.99 ** (self.count - visited) * before + 0.01 * energy
+            rows.copy_(after.where(self.rows[..., :1], before).flatten())
         if first.square is None:
             return mean.lerp(grad, fresh).where(self.rows & (self.weight != 0), 0)
         before = self.unit.arrange(first, first.square)
@@ -160,6 +174,9 @@ class _Gates:
         """Decay the weights, and move them along ``direction``."""
         unit, pruned = self.unit, self.weight == 0
         still = ~self.rows | (pruned & (self.grad == 0))
+        if unit.row_square is not None:
+            squares = unit.arrange(unit.slots[0], unit.row_square) / self.usual
+            direction = direction * (squares + c.row_damping).pow(-unit.row_power)
         if unit.slots[0].square is None:
             direction = direction * (self.entries.sqrt() / _norm(direction * self.rows))
             # Whatever holds a weight at zero would undo a step that others had counted on.

@@ -32,7 +32,9 @@ def _trial(like: Tensor, c: Constants, native: bool) -> Tensor:
         return Slot(draw(rows, columns), *state, 0.5, 1.0, rate=1.0, momentum=0.5, weight_decay=0.1)
 
     def unit(gates: int, *slots: Slot) -> Unit:
-        return Unit([*slots], like.new_zeros(gates, len(TREND)), like.new_ones(gates), gates > 1)
+        trend, rows = like.new_zeros(gates, len(TREND)), len(slots[0].visited)
+        by_rows = (like.new_zeros(rows), 0.5) if gates > 1 else ()
+        return Unit([*slots], trend, like.new_ones(gates), gates > 1, *by_rows)
 
     units = [unit(2, slot(140, 70), slot(140, 1)), unit(1, slot(3, 5, adam=True))]
     slots, work = [slot for unit in units for slot in unit.slots], like.new_zeros(2, 70, 71)

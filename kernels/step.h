@@ -18,9 +18,11 @@ struct Slot {  // A weight or a bias.
   const float* rate_at;  // Where the rate is, if it is on the device.
   double rate, momentum, weight_decay;
   T *mean, *square, *visited;  // `square` is null unless the slot follows Adam.
+  T* row_square;  // Each row's running square, if those stand in for a diagonal left factor.
   T *work, *result;  // Its columns of its block's matrices, before and after the roots.
   index_t stride, columns;  // Between the rows of those two, and of all others.
-  double scale, shrinkage;
+  index_t is_bias;
+  double scale, shrinkage, row_power;
 };
 
 struct Piece {  // Rows of one gate of one slot.
@@ -52,7 +54,7 @@ struct Verdict {
 
 struct Constants {  // As in `_step.py`.
   double base_rate, memory, spike, fade, least_anneal, anneal_steps, decay, first_pace, most_pace,
-      warm_steps, steady, longest_gap;
+      warm_steps, steady, longest_gap, row_damping;
 };
 
 template <class T>
@@ -112,25 +114,29 @@ FUNCTION void gather(const Tables<T>& t, index_t item) {
     const T norm = sqrt(total(grad)), length = sqrt(total(mean));
     dot = total(dot), entries = total(entries);
     const T votes = unit.votes && norm > 0;
-    const T cosine = votes && length > 0 ? larger(T(-1), smaller(T(1), dot / norm / length)) : 0;
+    const T cosine = norm > 0 && length > 0 ? larger(T(-1), smaller(T(1), dot / norm / length)) : 0;
     if (LEADER) t.verdict[gate] = {norm, entries, cosine, votes, 0, 0, 0, 0};
   }
 }
 
 template <class T>
-FUNCTION void follow(Trend<T>& trend, const Constants& c, T cosine, T votes) {
+FUNCTION void follow(Trend<T>& trend, const Constants& c, T own, T common, T votes) {
   const bool warm = trend.pace >= 1 || votes == 0;
   const T floor = warm ? 1 : smaller(T(1), T(c.first_pace) + (trend.count - 1) / T(c.warm_steps));
+  const T cosine = floor == 1 ? own : common;
   const T push = 2 * (cosine * fabs(cosine) - (floor == 1 ? T(c.steady) : 0));
   const T pace = larger(trend.pace, floor);
-  const T moved = push > 0 ? pace + smaller(pace, T(0.25)) * push : pace / (1 - push);
+  const T raised = pace < 1 ? smaller(pace * (1 + 2 * push), T(1)) : pace + push / 4;
+  const T moved = push > 0 ? raised : pace / (1 - push);
   trend.pace = smaller(T(c.most_pace), larger(floor, moved));
 }
 
 template <class T>
 FUNCTION void settle(const Tables<T>& t, index_t item) {
   T cosines = 0, votes = 0;
-  SUM(i, t.gates, cosines, votes) cosines += t.verdict[i].cosine, votes += t.verdict[i].votes;
+  SUM(i, t.gates, cosines, votes) {
+    cosines += t.verdict[i].votes * t.verdict[i].cosine, votes += t.verdict[i].votes;
+  }
   votes = total(votes), cosines = total(cosines) / larger(votes, T(1));
   if (!LEADER) return;
   const Constants& c = t.constants;
@@ -148,7 +154,7 @@ FUNCTION void settle(const Tables<T>& t, index_t item) {
       trend.level += T(0.1) * (kept - trend.level);
       trend.square += larger(1 / T(c.memory), 1 / trend.count) * (kept * kept - trend.square);
       trend.peak_rate = larger(trend.peak_rate, rate_of(slot));
-      follow(trend, c, cosines, votes);
+      follow(trend, c, verdict.cosine, cosines, votes);
       verdict.clip = kept / verdict.norm;
       verdict.fresh = larger(T(1 - slot.momentum), 1 / trend.count);
     }
@@ -187,13 +193,18 @@ FUNCTION void look_ahead(const Tables<T>& t, index_t item) {
     const T *grad = slot.grad + row * slot.columns, *weight = slot.weight + row * slot.columns;
     T* mean = slot.mean + row * slot.columns;
     const bool adam = slot.square;
-    EACH(i, slot.columns) {
+    T energy = 0;
+    SUM(i, slot.columns, energy) {
       const T g = clip * grad[i], blend = mean[i] + fresh * (g - mean[i]);
       const T m = (grad[i] == 0) & (fabs(blend) < stale) ? 0 : blend;
-      mean[i] = m;
+      mean[i] = m, energy += g * g;
       if (adam) work[i] += rate * (g * g - work[i]);
       else work[i] = weight[i] == 0 ? 0 : m + fresh * (g - m);
     }
+    if (!slot.row_square || slot.is_bias) continue;
+    energy = total(energy);
+    const T kept = pow(T(0.99), t.trend[piece.gate].count - slot.visited[row]);
+    if (LEADER) slot.row_square[row] = kept * slot.row_square[row] + T(0.01) * energy;
   }
 }
 
@@ -201,10 +212,18 @@ template <class T>
 FUNCTION void measure_direction(const Tables<T>& t, index_t item) {
   const Piece piece = t.piece[item];
   const Slot<T> slot = t.slot[piece.slot];
+  const Trend<T> trend = t.trend[piece.gate];
+  const T rows = larger(t.verdict[piece.gate].entries, T(1)) / T(slot.stride);
+  const T usual = trend.level * trend.level * (1 - pow(T(0.99), trend.count)) / rows;
   T sum = 0;
-  for (index_t row = 0; slot.grad && !slot.square && row < piece.rows; row++) {
+  for (index_t row = 0; slot.grad && usual > 0 && !slot.square && row < piece.rows; row++) {
     if (!t.flag[piece.first_flag + row]) continue;
-    const T* u = slot.result + (piece.first_row + row) * slot.stride;
+    T* u = slot.result + (piece.first_row + row) * slot.stride;
+    if (slot.row_square) {
+      const T square = slot.row_square[piece.first_row + row] / usual + T(t.constants.row_damping);
+      const T root = pow(square, T(-slot.row_power));
+      EACH(i, slot.columns) u[i] *= root;
+    }
     SUM(i, slot.columns, sum) sum += u[i] * u[i];
   }
   sum = total(sum);

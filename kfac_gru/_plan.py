@@ -72,7 +72,7 @@ class Plan:
 
     def fits(self, parameters: Sequence[Tensor]) -> bool:
         """Tell whether the groups are as planned, and each layer holds its trained parameters."""
-        if [(id(p), p.shape) for p in parameters] != self._shapes:
+        if self._shapes is None or self._shapes != [(id(p), p.shape) for p in parameters]:
             return False
         for module, held in self._held.items():
             if not _holds(module, held):
@@ -86,7 +86,6 @@ class Plan:
         """Plan for ``parameters``. Under the same recipe, an unchanged layer keeps its capture."""
         scope, first = self.scope, not self.names
         plan = Plan(scope, list(parameters), _models=self._models, _excluded=set(self._excluded))
-        plan._shapes = [(id(p), p.shape) for p in parameters]
         if not scope.search:
             plan._models = [] if scope.model is None else [scope.model]
         elif not self.names.keys() >= set(parameters):
@@ -96,9 +95,11 @@ class Plan:
                 plan.modules.setdefault(module, path)
                 if any(_matches(item, path, module) for item in scope.exclude):
                     plan._excluded.add(module)
+        free = plan._name()
+        plan._shapes = [(id(p), p.shape) for p in parameters]
         current, recorder.recipe = recorder.recipe, recipe
         try:
-            plan._declare(plan._name(), self if recipe is current else Plan(scope), recorder)
+            plan._declare(free, self if recipe is current else Plan(scope), recorder)
         finally:
             recorder.recipe = current
         if first:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, fields, replace
 from typing import Any
 
 from ._checks import require_choice
-from ._settings import Needs, Settings
+from ._settings import BY_RULE, Needs, Settings
 from ._update import RULES
 from ._update.rule import Rule
 
@@ -16,12 +16,16 @@ _ONCE_ACCEPTED = ("pi_damping",)  # Programs may set it for any rule, so it cann
 class Recipe(Settings):
     """How curvature is estimated and used. ``docs/recipes.md`` explains every field.
 
-    Fields left out take the values of the ``"default"`` preset. To vary another preset, write
+    Fields left out take the values of the ``"default"`` preset, or where they differ those of the
+    ``update`` that is named. To vary another preset, write
     ``Recipe.preset("natural", inverse_interval=50)``.
     """
 
     def __post_init__(self) -> None:
         require_choice("update", self.update, tuple(RULES))
+        for name, value in self._rule.DEFAULTS.items():
+            if getattr(self, name) is BY_RULE:
+                object.__setattr__(self, name, value)
         super().__post_init__()
         for name in self._rule.IGNORED:
             if getattr(self, name) != getattr(Settings, name):
@@ -34,8 +38,7 @@ class Recipe(Settings):
     @staticmethod
     def preset(name: str, **changes: Any) -> "Recipe":
         """Return the preset ``"default"``, ``"natural"`` or ``"lbann"``, with any changes."""
-        require_choice("recipe", name, tuple(_PRESETS))
-        return resolve(_PRESETS[name], changes)
+        return resolve(name, changes)
 
     @property
     def _rule(self) -> Rule:
@@ -52,41 +55,39 @@ def resolve(recipe: str | Recipe, changes: dict[str, Any]) -> Recipe:
     for name in changes:
         if name not in names:
             raise TypeError(f"unknown setting {name!r}; a recipe has {', '.join(names)}")
-    return replace(recipe if isinstance(recipe, Recipe) else Recipe.preset(recipe), **changes)
+    if isinstance(recipe, Recipe):
+        return replace(recipe, **changes)
+    require_choice("recipe", recipe, tuple(_PRESETS))
+    return Recipe(**_PRESETS[recipe] | changes)
 
 
-_NATURAL = Recipe(
-    lr=0.1,
-    momentum=0.9,
-    update="natural",
-    kl_clip=0.0003,
-    anneal_steps=None,
-    fallback_rate=0.03,
-    input_damping=0.1,
-    gradient_damping=0.1,
-    pi_damping=True,
-    input_power=1.0,
-    gradient_power=1.0,
-    factor_decay=0.95,
-    factor_interval=1,
-    inverse_interval=10,
-    sample_rows=None,
-)
-
-_PRESETS = {
-    "default": Recipe(),
-    "natural": _NATURAL,
-    "lbann": replace(
-        _NATURAL,
-        lr=0.003,
-        kl_clip=None,
-        fallback_rate=1.0,
-        input_damping=0.03,
-        gradient_damping=0.03,
-        pi_damping=False,
-        precondition_bias=False,
-        factor_decay=0.99,
-        inverse_interval=1,
-        through_time=False,
-    ),
+_NATURAL: dict[str, Any] = {
+    "lr": 0.1,
+    "momentum": 0.9,
+    "update": "natural",
+    "kl_clip": 0.0003,
+    "anneal_steps": None,
+    "fallback_rate": 0.03,
+    "input_damping": 0.1,
+    "gradient_damping": 0.1,
+    "pi_damping": True,
+    "input_power": 1.0,
+    "gradient_power": 1.0,
+    "factor_decay": 0.95,
+    "factor_interval": 1,
+    "inverse_interval": 10,
+    "sample_rows": None,
 }
+_LBANN = _NATURAL | {
+    "lr": 0.003,
+    "kl_clip": None,
+    "fallback_rate": 1.0,
+    "input_damping": 0.03,
+    "gradient_damping": 0.03,
+    "pi_damping": False,
+    "precondition_bias": False,
+    "factor_decay": 0.99,
+    "inverse_interval": 1,
+    "through_time": False,
+}
+_PRESETS = {"default": {}, "natural": _NATURAL, "lbann": _LBANN}

@@ -2,11 +2,13 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from ._checks import require_choice, require_count, require_number
 
 Schedule = float | Callable[[int], float]
+#: Stands for a default that depends on the update rule, until a recipe is complete.
+BY_RULE: Any = object()
 SCHEDULED = ("input_damping", "gradient_damping", "factor_interval", "inverse_interval")
 
 
@@ -52,7 +54,7 @@ class Settings:
     """The fields of a :class:`Recipe`."""
 
     lr: float = 0.01
-    momentum: float = 0.78
+    momentum: float = BY_RULE
     update: str = "whitened"
     kl_clip: float | None = None
     recurrent_rate: float = 1.0
@@ -60,15 +62,15 @@ class Settings:
     anneal_steps: int | None = 150
     shrinkage: float = 1.0
 
-    input_damping: Schedule = 0.01
-    gradient_damping: Schedule = 0.01
+    input_damping: Schedule = BY_RULE
+    gradient_damping: Schedule = BY_RULE
     pi_damping: bool = False
     input_power: float = 0.5
     gradient_power: float = 0.5
     method: Literal["auto", "cholesky", "eigh", "products"] = "auto"
     precondition_bias: bool = True
 
-    factor_decay: float = 0.75
+    factor_decay: float = BY_RULE
     # A prime, so that a loop which takes turns between tasks is sampled in each of them.
     factor_interval: Schedule = Ramp(1, 13, 48)
     inverse_interval: Schedule = Ramp(1, 39, 76)

@@ -1,10 +1,13 @@
 """A stand-in for cuDNN's GRU on the CPU, with the reserve space that docs/capture.md describes."""
 
 from types import SimpleNamespace
+from unittest import mock
 
 import torch
 from torch.nn.utils.rnn import PackedSequence, pack_padded_sequence, pad_packed_sequence
 from torch.overrides import TorchFunctionMode
+
+from kfac_gru._capture import fused
 
 from .oracle import Tape, unroll
 
@@ -80,6 +83,15 @@ class FakeCudnn(TorchFunctionMode):
     def __init__(self, fill=lambda slots, after_backward: as_bytes(slots)):
         super().__init__()
         self.fill = fill
+
+    def __enter__(self):
+        self.no_kernels = mock.patch.object(fused, "serves", lambda *_: False)  # As on a GPU.
+        self.no_kernels.start()
+        return super().__enter__()
+
+    def __exit__(self, *error):
+        self.no_kernels.stop()
+        return super().__exit__(*error)
 
     def __torch_function__(self, func, types, args=(), kwargs=None):
         if func is not torch.gru:

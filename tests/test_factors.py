@@ -17,7 +17,7 @@ def draws(gru, others):
 def test_factors_outputs_and_gradients_equal_the_oracles(kind, seed):
     case = Case(kind, seed)
     twin, expected, tape = case.oracle()
-    optimizer, outputs = case.capture()
+    optimizer, outputs = case.capture(kernels=False)
     assert_factors(optimizer, tape)
     for actual, wanted in zip(outputs, expected, strict=True):
         assert_near(actual, wanted, 1e-12)

@@ -85,7 +85,11 @@ def test_the_adaptive_update_follows_its_description(cell, outputs):
     rnn, head = cell(3, 4).double(), nn.Linear(4, outputs).double()
     groups = [{"params": rnn.parameters()}, {"params": head.parameters(), "momentum": 0.5}]
     optimizer = KFAC(
-        nn.ModuleDict({"rnn": rnn, "head": head}), params=groups, max_dense=4, **SETTINGS
+        nn.ModuleDict({"rnn": rnn, "head": head}),
+        params=groups,
+        update="adaptive",
+        max_dense=4,
+        **SETTINGS,
     )
 
     def matrices(read):
@@ -124,7 +128,7 @@ def test_the_adaptive_update_follows_its_description(cell, outputs):
 def test_a_gate_keeps_its_role_in_either_order():
     def sizes(order):
         layer = GRU(GRUConfig(3, 4, gate_order=order, bias="none")).double()
-        optimizer, before = KFAC(layer), layer.weight_hh_l0.clone()
+        optimizer, before = KFAC(layer, update="adaptive"), layer.weight_hh_l0.clone()
         layer(torch.randn(5, 6, 3).double())[0].square().sum().backward()
         optimizer.step()
         return (layer.weight_hh_l0 - before).view(3, -1).norm(dim=1)
@@ -132,14 +136,18 @@ def test_a_gate_keeps_its_role_in_either_order():
     assert_near(sizes("update_first"), sizes("reset_first")[[1, 0, 2]], 1e-9)
 
 
-def test_no_state_turns_denormal_when_an_input_falls_silent():
+@pytest.mark.parametrize("update", ["whitened", "adaptive"])
+def test_no_state_turns_denormal_when_an_input_falls_silent(update):
     layer = nn.Linear(2, 2)
-    optimizer = KFAC(layer, input_power=0, gradient_power=0)
+    optimizer = KFAC(layer, update=update, input_power=0, gradient_power=0)
     for step in range(1200):
         layer(torch.randn(4, 2) * torch.tensor([1, step == 0])).sum().mul(1e-10).backward()
         optimizer.step()
         optimizer.zero_grad()
-    for tensor in optimizer.state[layer.weight].values():
+    for tensor in map(
+        optimizer.state[layer.weight].get,
+        optimizer.recipe._rule.shapes(layer.weight, optimizer._engine.blocks[0]),
+    ):
         assert ((tensor == 0) | (tensor.abs() >= torch.finfo(tensor.dtype).tiny)).all()
 
 
@@ -230,7 +238,7 @@ def test_default_travels_to_targets_that_are_far_from_zero():
 def test_the_boost_keeps_its_bound_when_norms_underflow():
     torch.manual_seed(0)
     layer, x = nn.Linear(256, 256), torch.randn(8, 256)
-    optimizer = KFAC(layer, input_power=0, gradient_power=0)
+    optimizer = KFAC(layer, update="adaptive", input_power=0, gradient_power=0)
     for scale in (1e-23, 3e-23, 1e-22):
         for _ in range(40):
             layer(x).sum().mul(scale / 3).backward()

@@ -137,15 +137,19 @@ def test_training_bytes_bounds_what_autograd_keeps(kind, seed):
     else:
         config = draw_config(kind, rng, 16, num_layers=2, dropout=rng.choice([0.0, 0.2]))
     layer = (GRU if kind == "gru_variant" else RNN)(config)
-    optimizer, kept = KFAC(layer), {}
 
-    def note(tensor):
-        kept[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage()
-        return tensor
+    def measure(kernels):
+        optimizer, kept = KFAC(layer, kernels=kernels), {}
 
-    with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
-        layer(torch.randn(20, 6, config.input_size))
-    for parameter in optimizer.param_groups[0]["params"]:
-        kept.pop(parameter.data_ptr(), None)
-    measured = sum(storage.nbytes() for storage in kept.values())
-    assert measured <= config.training_bytes(20, 6) <= 2 * measured
+        def note(tensor):
+            kept[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage()
+            return tensor
+
+        with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
+            layer(torch.randn(20, 6, config.input_size))
+        for parameter in optimizer.param_groups[0]["params"]:
+            kept.pop(parameter.data_ptr(), None)
+        return sum(storage.nbytes() for storage in kept.values())
+
+    in_torch = measure(False)
+    assert max(measure(True), in_torch) <= config.training_bytes(20, 6) <= 2 * in_torch

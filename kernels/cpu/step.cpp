@@ -7,6 +7,7 @@ namespace {
 
 using index_t = Index;
 using std::fabs;
+using std::pow;
 using std::sqrt;
 
 #define PRAGMA(...) _Pragma(#__VA_ARGS__)
@@ -20,7 +21,10 @@ using std::sqrt;
 #include "../step.h"
 
 template <class T>
-void run(const Threads& threads, const Tables<T>& tables, Index first, Index end, Index values) {
+void run(const Threads& threads, const void* memory, const void* live, Index first, Index end,
+         Index values) {
+  if (live && *static_cast<const T*>(live) == 0) return;
+  const Tables<T>& tables = *static_cast<const Tables<T>*>(memory);
   for (Index stage = first; stage < end; stage++) {
     const Index items = count_items(tables, stage);
     const Index tasks = threads.tasks(items, items == tables.pieces ? 4 * values : 0);
@@ -33,9 +37,9 @@ void run(const Threads& threads, const Tables<T>& tables, Index first, Index end
 
 }  // namespace
 
-// Runs the stages in [first, end) over parameters that hold `values` numbers in all.
-EXPORT void kfac_step(const Threads* threads, const void* tables, int is_double, int first, int end,
-                      Index values) {
-  if (is_double) run(*threads, *static_cast<const Tables<double>*>(tables), first, end, values);
-  else run(*threads, *static_cast<const Tables<float>*>(tables), first, end, values);
+// Runs the stages in [first, end) over parameters that hold `values` numbers in all. `live` is null,
+// or points at a zero if the step is to change nothing.
+EXPORT void kfac_step(const Threads* threads, const void* tables, const void* live, int is_double,
+                      int first, int end, Index values) {
+  (is_double ? run<double> : run<float>)(*threads, tables, live, first, end, values);
 }

@@ -1,6 +1,6 @@
 """Blocks: a weight tensor and its bias, tied to the Kronecker factors that precondition them."""
 
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
 import torch
@@ -32,10 +32,6 @@ class Side:
     index: tuple[int, ...]
     roots: Tensor | None = None
     rank: int = 0
-
-    def of_rows(self, rows: Tensor) -> "Side":
-        """Return the part of a diagonal side that acts on ``rows``."""
-        return replace(self, roots=None if self.roots is None else self.roots[:, rows])
 
     def multiply(self, matrices: Tensor, *, left: bool) -> Tensor:
         """Multiply ``[gates, rows, columns]`` by the roots."""

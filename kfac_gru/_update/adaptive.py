@@ -12,12 +12,13 @@ from torch import Tensor
 from .._curvature.block import Block
 from .._guard import Flag
 from .._settings import Needs
-from .descent import adam_shapes
+from .descent import FIRST_DEFAULTS, adam_shapes
 from .rule import Matrices, Shapes, State, Step, at_gradient_norm, buffer, for_gates, gate_norms
 from .sized import follow_level, input_shape, input_weakness, sized_step, state_shape, table_scale
 
 NEEDS = Needs(relative=True)
 CAPTURABLE = False
+DEFAULTS = FIRST_DEFAULTS
 IGNORED: tuple[str, ...] = ("kl_clip", "pi_damping", "shrinkage")
 directions = at_gradient_norm
 

@@ -9,6 +9,14 @@ from .._curvature.factor import flush_tiny
 from .._guard import Flag, Gradients
 from .rule import Shapes, State, Step, buffer
 
+#: Programs that name one of the rules which descend here count on these values.
+FIRST_DEFAULTS = {
+    "momentum": 0.78,
+    "input_damping": 0.01,
+    "gradient_damping": 0.01,
+    "factor_decay": 0.75,
+}
+
 _SQUARE_DECAY = 0.99
 _FLUSH_INTERVAL = 32  # Steps between the removals of state that is about to turn denormal.
 

@@ -6,11 +6,12 @@ from torch import Tensor
 from .._curvature.block import Block
 from .._guard import Gradients
 from .._settings import Needs
-from .descent import adam_shapes, descend
+from .descent import FIRST_DEFAULTS, adam_shapes, descend
 from .rule import Shapes, State, Step, buffer
 
 NEEDS = Needs(relative=False)
 CAPTURABLE = False
+DEFAULTS = FIRST_DEFAULTS
 IGNORED: tuple[str, ...] = ("shrinkage",)
 
 

@@ -63,6 +63,8 @@ class Rule(Protocol):
     NEEDS: Needs
     #: Whether all that changes from step to step is on the device, as a CUDA graph needs.
     CAPTURABLE: bool
+    #: Its values for the fields of a recipe whose default depends on the rule.
+    DEFAULTS: dict[str, float]
     #: The fields of a recipe that have no effect on it.
     IGNORED: tuple[str, ...]
 

@@ -9,13 +9,21 @@ from torch import Tensor
 from .._curvature.block import Block, Side
 
 
+def goes_by_rows(block: Block) -> bool:
+    """Tell whether the left side is diagonal, so that the step scales the rows by itself.
+
+    It sees every row of every step, where sampled statistics miss most of a rare word's.
+    """
+    return len(block.sides[0].factor.shape) == 2
+
+
 def _form(side: Side) -> tuple[object, ...]:
     return (None,) if side.roots is None else (side.roots.shape, side.rank)
 
 
 def forms(blocks: Sequence[Block]) -> list[tuple[object, ...]]:
     """Return for each block what it must share with the others of its stack."""
-    return [(block.shape, *map(_form, block.sides)) for block in blocks]
+    return [(block.shape, goes_by_rows(block), *map(_form, block.sides)) for block in blocks]
 
 
 class Stacks:
@@ -35,7 +43,7 @@ class Stacks:
         for same in alike.values():
             before = after = like.new_zeros(len(same), *same[0].shape)
             spare = None
-            for left in (False, True):
+            for left in (False,) if goes_by_rows(same[0]) else (False, True):
                 sides = [block.sides[not left] for block in same]
                 if (first := sides[0].roots) is not None:
                     roots = like.new_zeros(len(same), *first.shape)
@@ -49,7 +57,7 @@ class Stacks:
         """Add the products of one side, and return the buffer that they fill and a free one."""
         blocks, gates, rows, columns = matrices.shape
         if roots.dim() == 3:
-            self._products.append(partial(matrices.mul_, roots.unsqueeze(3 if left else 2)))
+            self._products.append(partial(matrices.mul_, roots.unsqueeze(2)))
             return matrices, spare
         # Gates that share their right root are one tall matrix. No gates share a left one.
         shape = (blocks * roots.shape[1], gates * rows // roots.shape[1], columns)

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import replace
 
+import torch
 from torch import Tensor
 
 from .._curvature.block import Block
@@ -10,8 +11,8 @@ from ..kernels import _step
 from ..kernels._stacked import Stacked, is_plain
 from ..kernels._step import Constants, Unit
 from ..kernels._trial import step_is_native
-from .rule import State, Step, owners
-from .stacks import Stacks, forms
+from .rule import Matrices, State, Step, owners
+from .stacks import Stacks, forms, goes_by_rows
 
 #: Builds the unit of a block, or of a parameter that has none.
 Builder = Callable[[Step, State, Tensor, Block | None], Unit]
@@ -102,13 +103,13 @@ class _Stepper:
             self._stacks.multiply()
         else:
             work = self._stacks.work
-            for block, result in step.precondition({b: w[0] for b, w in work.items()}).items():
+            for block, result in _products(step, {b: w[0] for b, w in work.items()}).items():
                 work[block][1].copy_(result)
         self._native.apply(live)
         return self._native.poll() if self._by_rows else None
 
     def _whiten(self, step: Step, plain: dict[Unit, Tensor]) -> dict[Unit, Tensor]:
-        results = step.precondition({self._blocks[unit]: m for unit, m in plain.items()})
+        results = _products(step, {self._blocks[unit]: m for unit, m in plain.items()})
         return {unit: results[self._blocks[unit]] for unit in plain}
 
     def _take_rows(self, step: Step, unit: Unit, poll: Tensor | None) -> None:
@@ -126,18 +127,28 @@ class _Stepper:
         names = [n for n in ("weight", "mean", "square", "visited") if getattr(slot, n) is not None]
         copies = {name: getattr(slot, name)[rows] for name in names}
         few = replace(unit, slots=[replace(slot, grad=grad.values(), weight_decay=0.0, **copies)])
+        if unit.row_square is not None:
+            few.row_square = unit.row_square[rows]
 
         def whiten(plain: dict[Unit, Tensor]) -> dict[Unit, Tensor]:
-            if block is None:
-                return {}
-            left, right = block.sides
-            return {
-                few: right.multiply(left.of_rows(rows).multiply(plain[few], left=True), left=False)
-            }
+            return {} if block is None else {few: block.sides[1].multiply(plain[few], left=False)}
 
         _step.step([few], self._constants, live, whiten, poll)
+        if unit.row_square is not None and few.row_square is not None:
+            unit.row_square[rows] = few.row_square
         for name, copy in copies.items():
             getattr(slot, name)[rows] = copy
+
+
+def _products(step: Step, plain: Matrices) -> Matrices:
+    """Multiply by all roots but the diagonal left ones. Collective."""
+    results = step.precondition({b: m for b, m in plain.items() if not goes_by_rows(b)})
+    for block in plain.keys() - results.keys():
+        matrices, right = plain[block], block.sides[1]
+        width = matrices.shape[2] - (block.bias is not None and not step.recipe.precondition_bias)
+        whitened = right.multiply(matrices[..., :width], left=False)
+        results[block] = torch.cat([whitened, matrices[..., width:]], 2)
+    return results
 
 
 def _is_table(unit: Unit) -> bool:

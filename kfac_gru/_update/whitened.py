@@ -16,13 +16,15 @@ from .._settings import Needs
 from ..kernels._step import TREND, Constants, Slot, Unit
 from . import stepper
 from .rule import Shapes, State, Step, at_gradient_norm
+from .stacks import goes_by_rows
 
 NEEDS = Needs(relative=True, frugal=True, wild_row=20.0)
 CAPTURABLE = True
+DEFAULTS = {"momentum": 0.9, "input_damping": 0.1, "gradient_damping": 0.1, "factor_decay": 0.9}
 IGNORED: tuple[str, ...] = ("kl_clip", "pi_damping")
 
 _REACH = 8.0  # A step moves a layer's outputs by about this many times the rate.
-_NARROW = 64  # Fewer outputs than this average less noise away, and take smaller steps.
+_NARROW = 128  # Fewer outputs than this average less noise away, and take smaller steps.
 _BIAS_RATE = 0.3  # A bias is one more input of size 1, which is far more than the others.
 _ADAM_REACH = 2.0  # The same as _REACH, for a matrix whose inputs are not seen.
 _CONSTANTS = Constants(
@@ -32,11 +34,12 @@ _CONSTANTS = Constants(
     spike=2,  # A gradient is clipped at this many times its running norm.
     least_anneal=0.3,
     anneal_steps=math.inf,  # The recipe's.
-    decay=0.25,  # Without it, weights grow as a random walk, and gates saturate.
+    decay=0.2,  # Without it, weights grow as a random walk, and gates saturate.
     first_pace=0.1,  # A model may be trained already: start small, until gradients agree.
     warm_steps=1000,  # Even if they never do, the pace is full after this many steps.
     steady=0.25,  # Beyond a full pace, the squared cosine must exceed this.
     most_pace=20,
+    row_damping=0.01,
     longest_gap=100,  # A row that has had no gradient catches up on this many steps of decay.
 )
 
@@ -50,9 +53,8 @@ def gain(block: Block) -> Tensor | None:
 
 
 def _reach(block: Block) -> float:
-    return _REACH * (
-        1 if block.kind == "embedding" else math.cbrt(min(1, block.shape[1] / _NARROW))
-    )
+    outputs = block.gradients.factor.shape[1]
+    return _REACH * math.cbrt(min(1, outputs / _NARROW))
 
 
 def shapes(parameter: Tensor, block: Block | None) -> Shapes:
@@ -60,7 +62,10 @@ def shapes(parameter: Tensor, block: Block | None) -> Shapes:
     own: Shapes = {"momentum": parameter.shape, "visited": (rows,)}
     if block is None:
         return own | {"square": parameter.shape, "trend": (1, len(TREND))}
-    return own | {"trend": (len(block.names), len(TREND))} if parameter is block.weight else own
+    if parameter is not block.weight:
+        return own
+    own["trend"] = (len(block.names), len(TREND))
+    return own | {"row_square": (rows,)} if goes_by_rows(block) else own
 
 
 def directions(step: Step) -> Gradients:
@@ -88,15 +93,21 @@ def _unit(step: Step, state: State, weight: Tensor, block: Block | None) -> Unit
         return Slot(parameter, saved["momentum"], square, saved["visited"], scale, shrinkage)
 
     if block is None:
-        is_matrix = weight.dim() > 1
-        slots = [slot(weight, recipe.fallback_rate, recipe.shrinkage * is_matrix)]
-        first = _ADAM_REACH / math.sqrt(weight[0].numel()) if is_matrix else 1.0
+        slots = [slot(weight, recipe.fallback_rate, 0.0)]
+        first = _ADAM_REACH / math.sqrt(weight[0].numel()) if weight.dim() > 1 else 1.0
     else:
         scale = recipe.recurrent_rate if block.kind == "recurrent" else 1.0
         slots = [slot(weight, scale, recipe.shrinkage)]
         if block.bias is not None:
-            slots.append(slot(block.bias, scale * _BIAS_RATE, recipe.shrinkage))
+            slots.append(slot(block.bias, scale * _BIAS_RATE, 0.0))
         first = _reach(block) / math.sqrt(1 if block.kind == "embedding" else block.shape[2])
     trend = state[weight]["trend"]
-    votes = block is not None and block.kind != "embedding"
-    return Unit(slots, trend, torch.full_like(trend[:, 0], first), votes)
+    is_table = block is not None and block.kind == "embedding"
+    return Unit(
+        slots,
+        trend,
+        gain=torch.full_like(trend[:, 0], first),
+        votes=block is not None and not is_table,  # Few of a table's rows meet twice in a row.
+        row_square=state[weight]["row_square"] if block and goes_by_rows(block) else None,
+        row_power=recipe.input_power if is_table else recipe.gradient_power,
+    )

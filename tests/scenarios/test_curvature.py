@@ -5,7 +5,7 @@ import torch
 from torch import nn
 from torch.nn import functional as F
 
-from kfac_gru import KFAC, fisher
+from kfac_gru import KFAC, fisher, fuse
 
 from .. import loops
 from ..loops import assert_identical, loss_of, new_model
@@ -18,7 +18,7 @@ def test_factors_come_from_one_loss_and_gradients_from_the_other(order):
     expected = KFAC(twin, recipe="natural")
     twin(words).square().mean().backward()
     expected.step()
-    twin = new_model()
+    twin = fuse(new_model())
     loops.backward(twin, words)
 
     model = new_model()

@@ -37,7 +37,7 @@ def test_the_work_on_statistics_stops_growing_with_the_batch():
         counts = []
         for watched in (False, True):
             model = loops.new_model()
-            optimizer = KFAC(model) if watched else None
+            optimizer = KFAC(model, kernels=False) if watched else None
             loss = model(loops.batch(0, size, 8)).sum()
             with FlopCounterMode(display=False) as counter:
                 loss.backward()

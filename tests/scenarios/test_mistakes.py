@@ -11,16 +11,27 @@ from kfac_gru import KFAC, Preconditioner, Ramp, Recipe
 from .. import loops
 
 
-@pytest.mark.parametrize("make", [KFAC, Preconditioner])
-def test_parameters_instead_of_the_model(make):
-    with pytest.raises(TypeError, match=rf"write {make.__name__}\(model\), not"):
-        make(loops.Model().parameters())
+def test_a_preconditioner_needs_the_model():
+    with pytest.raises(TypeError, match=r"write Preconditioner\(model\), not"):
+        Preconditioner(loops.Model().parameters())
+
+
+def test_neither_a_model_nor_parameters():
+    with pytest.raises(TypeError, match=r"write KFAC\(model\) or KFAC\(model.parameters\(\)\)"):
+        KFAC(lr=0.1)
+
+
+def test_a_field_that_the_rule_ignores():
+    with pytest.raises(ValueError, match="with a shrinkage, update must be one of 'whitened'"):
+        KFAC(loops.Model(), recipe="natural", shrinkage=0)
+    with pytest.warns(match="ignores pi_damping"):
+        KFAC(loops.Model(), pi_damping=True)
 
 
 NUMBERS = [
     *("lr", "momentum", "weight_decay", "loss_terms", "input_damping", "gradient_damping"),
     *("factor_decay", "factor_interval", "inverse_interval", "sample_rows", "max_dense"),
-    *("input_power", "gradient_power", "recurrent_rate", "anneal_steps", "kl_clip"),
+    *("input_power", "gradient_power", "recurrent_rate", "anneal_steps", "kl_clip", "shrinkage"),
 ]
 
 
@@ -40,7 +51,10 @@ def test_impossible_numbers(name, value):
         ({"method": "cholesky"}, "with method='cholesky', input_power must be"),
         ({"kl_clip": 0.1}, "update must be one of 'natural'"),
         ({"exclude": ["haed"]}, "exclude has 'haed', but the model's modules are 'embed', 'gru'"),
-        ({"betas": (0.9, 0.99)}, "unknown setting 'betas'; a recipe has lr, momentum"),
+        ({"beta": 0.9}, "unknown setting 'beta'; a recipe has lr, momentum"),
+        ({"betas": 0.9}, "betas must be two numbers"),
+        ({"differentiable": True}, "differentiable must be one of False"),
+        ({"recipe": "natural", "capturable": True}, "not capturable: use the default recipe"),
         ({"inverse_interval": Ramp(0.5, 3, 10)}, "inverse_interval must be"),
     ],
 )

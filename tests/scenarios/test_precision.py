@@ -63,7 +63,7 @@ def test_bfloat16_weights_have_float32_state_also_after_loading(device):
     resumed.load_state_dict(optimizer.state_dict())
     loops.assert_identical(loops.snapshot(model, resumed), loops.snapshot(model, optimizer))
     dtypes = {tensor.dtype for tensor in loops.tensors_in(resumed.state_dict())}
-    assert dtypes == {torch.float32, torch.bool}
+    assert dtypes == {torch.float32, torch.bool, torch.int64}
 
 
 def test_a_failed_factorization_is_retried_in_float64(monkeypatch):
@@ -93,8 +93,8 @@ def test_a_hopeless_factorization_keeps_the_last_roots(monkeypatch):
     model = loops.new_model()
     optimizer = KFAC(model, inverse_interval=5)
     loops.run(model, optimizer, range(10))
-    before = optimizer.state_dict()["kfac"]["roots"]["gru.l0.Rr:G"].clone()
+    before = optimizer.state[model.gru.weight_hh_l0]["G_root"].clone()
     monkeypatch.setattr(torch.linalg, "eigh", hopeless)
     with pytest.warns(match="the last one stays"):
         loops.assert_learns(loops.run(model, optimizer, range(10, 80)))
-    assert torch.equal(optimizer.state_dict()["kfac"]["roots"]["gru.l0.Rr:G"], before)
+    assert torch.equal(optimizer.state[model.gru.weight_hh_l0]["G_root"], before)

@@ -3,6 +3,7 @@
 import copy
 import gc
 import io
+import json
 import random
 import weakref
 from pathlib import Path
@@ -13,7 +14,7 @@ import torch
 from torch import nn
 
 from kfac_gru import KFAC, Preconditioner, Ramp
-from kfac_gru._state import checkpoint
+from kfac_gru._state import header
 
 from .. import loops
 from ..loops import Model, assert_identical, assert_same, new_model, run, snapshot, trained
@@ -41,7 +42,7 @@ def test_resuming_at_every_step_is_bit_for_bit(recipe, dtype):
     assert_same(model, trained(dtype=dtype, steps=36, recipe=recipe, sample_rows=16), tolerance=0)
 
 
-@pytest.mark.parametrize("version", range(1, checkpoint.VERSION + 1))
+@pytest.mark.parametrize("version", range(1, header.VERSION + 1))
 @pytest.mark.parametrize("recipe", loops.RECIPES)
 def test_every_released_format_loads_whole_and_resumes(recipe, version):
     file = Path(__file__).parents[1] / f"data/checkpoint-v{version}.pt"
@@ -50,13 +51,17 @@ def test_every_released_format_loads_whole_and_resumes(recipe, version):
     optimizer = KFAC(model)
     model.load_state_dict(stored["model"])
     optimizer.load_state_dict(stored["optimizer"])
-    assert_identical(
-        loops.tensors_in(optimizer.state_dict()), loops.tensors_in(stored["optimizer"])
-    )
-    for entry in ("recipe", "gains"):
-        assert repr(optimizer.state_dict()["kfac"][entry]) == repr(
-            stored["optimizer"]["kfac"][entry]
-        )
+    loaded = optimizer.state_dict()
+    for old in loops.tensors_in(stored["optimizer"]):
+        assert any(old.equal(new) for new in loops.tensors_in(loaded) if new.dtype == old.dtype)
+    old_header = stored["optimizer"].get("kfac") or stored["optimizer"]["param_groups"][0]["kfac"]
+    new_header = loaded["param_groups"][0]["kfac"]
+    old_recipe = json.loads(old_header["recipe"]) if version > 2 else old_header["recipe"]
+    assert old_recipe.items() <= json.loads(new_header["recipe"]).items()
+    for name in ("step", "next_factors", "next_roots", "skipped"):
+        assert new_header[name] == old_header[name]
+    optimizer = KFAC(model.parameters())  # Again, through today's format.
+    optimizer.load_state_dict(through_a_file(loaded))
     run(model, optimizer, range(13, 30))
     torch.testing.assert_close(model.state_dict(), stored["model at step 30"], rtol=0, atol=1e-8)
 
@@ -78,11 +83,21 @@ def test_a_function_in_the_recipe_must_be_given_again():
 
 
 def newer(state):
-    return state | {"kfac": state["kfac"] | {"version": 99}}
+    (group,) = state["param_groups"]
+    return state | {"param_groups": [group | {"kfac": group["kfac"] | {"version": 99}}]}
 
 
-def cut(state):
-    return state | {"kfac": {key: value for key, value in state["kfac"].items() if key != "roots"}}
+def edited(key, change):
+    """Change one tensor of the GRU's first weight, or with ``None`` leave it out."""
+
+    def make(state):
+        entry = dict(state["state"][1])
+        value = entry.pop(key)
+        return state | {
+            "state": state["state"] | {1: entry | ({key: change(value)} if change else {})}
+        }
+
+    return make
 
 
 def regrouped(_):
@@ -91,14 +106,20 @@ def regrouped(_):
 
 
 FOREIGN = {
-    r"another model: it has gru.weight_ih_l0 \[27, 4\]": lambda _: KFAC(
+    r"another model: its gru.weight_ih_l0 is \[27, 4\]": lambda _: KFAC(
         Model(width=9)
     ).state_dict(),
     "other blocks": lambda _: KFAC(Model(), exclude="head").state_dict(),
     "not a kfac_gru state": lambda _: torch.optim.Adam(Model().parameters()).state_dict(),
     "Preconditioner": lambda _: Preconditioner(Model()).state_dict(),
     "format version 99": newer,
-    "incomplete: it has no 'roots'": cut,
+    "incomplete: it has no 'G_root' for gru.weight_ih_l0": edited("G_root", None),
+    "incomplete: it has no 'momentum'": edited("momentum", None),
+    r"'A' of gru.weight_ih_l0 has the shape \[1, 4, 5\]": edited("A", lambda a: a[:, 1:]),
+    r"'visited' of gru.weight_ih_l0 has the shape \[2\]": edited("visited", lambda v: v[:2]),
+    "'G' of gru.weight_ih_l0 holds NaN": edited("G", lambda g: g * torch.nan),
+    "'momentum' of gru.weight_ih_l0 holds NaN or infinity": edited("momentum", lambda m: m / 0),
+    "impossible rank": edited("status", lambda status: status + 99),
     "number of parameter groups": regrouped,
 }
 
@@ -174,6 +195,7 @@ def test_a_second_optimizer_beside_an_idle_one():
     model = new_model()
     idle = KFAC(model)
     assert_same(run(model, KFAC(model)), trained())
+    idle.step()
     assert idle.factors() == {}
 
 
