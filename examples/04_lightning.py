@@ -22,8 +22,7 @@ class Module(lightning.LightningModule):
         return loss
 
     def configure_optimizers(self) -> KFAC:
-        # trainer.model is this module, or with several devices its DistributedDataParallel wrapper.
-        return KFAC(self.trainer.model)
+        return KFAC(self)
 
 
 if __name__ == "__main__":

@@ -1,5 +1,8 @@
 """mpirun -n 2 python examples/05_mpi.py"""
 
+import os
+import sys
+
 import sharded
 import torch
 from characters import CharacterModel
@@ -9,6 +12,8 @@ from kfac_gru import KFAC
 from kfac_gru.distributed import local_device
 
 args, comm = sharded.parse(), MPI.COMM_WORLD
+if comm.size == 1 and int(os.environ.get("SLURM_STEP_NUM_TASKS", 1)) > 1:
+    sys.exit("each task is alone in its MPI world: give srun the --mpi that your MPI needs")
 torch.manual_seed(comm.rank)  # The optimizer gives all ranks the weights of rank 0.
 model = CharacterModel(args.hidden, args.layers).to(local_device(comm))
 sharded.train(args, model, KFAC(model, comm=comm), comm.rank, comm.size)

@@ -9,5 +9,7 @@
 
 # Load your site's MPI here. "-m mpi4py" also ends the job if one rank calls sys.exit(1).
 export OMP_NUM_THREADS="$SLURM_CPUS_PER_TASK"
-srun --cpus-per-task="$SLURM_CPUS_PER_TASK" .venv/bin/python -m mpi4py examples/05_mpi.py \
+# "srun --mpi=list" shows the choices: Open MPI takes pmix, and MPICH pmi2.
+srun --mpi="${SLURM_MPI_TYPE:-pmix}" --cpus-per-task="$SLURM_CPUS_PER_TASK" \
+  .venv/bin/python -m mpi4py examples/05_mpi.py \
   --hidden 512 --layers 2 --steps 2000 --checkpoint "kfac-$SLURM_JOB_ID.pt" "$@"

@@ -10,7 +10,9 @@ from torch.nn.parallel import DistributedDataParallel
 
 from kfac_gru import KFAC
 
-args, on_gpu = sharded.parse(), torch.cuda.is_available()
+args = sharded.parse()
+# NCCL needs a GPU of its own for each rank.
+on_gpu = torch.cuda.device_count() >= int(os.environ["LOCAL_WORLD_SIZE"])
 if on_gpu:
     torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
 dist.init_process_group("nccl" if on_gpu else "gloo")

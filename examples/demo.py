@@ -1,76 +1,45 @@
 """Train a character model with K-FAC's defaults and with a tuned AdamW, and plot both."""
 
+import shutil
 import sys
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
 from pydoc_data.topics import topics
+from tempfile import TemporaryDirectory
 
 from torch import nn
 
 from kfac_gru import KFAC
-from kfac_gru.compare._cli import positive
-from kfac_gru.compare._errors import SetupError, require
-from kfac_gru.compare._files import read_text
-from kfac_gru.compare._optimizers import FIRST_RATE, built_in
-from kfac_gru.compare._plot import plot_curves
-from kfac_gru.compare._progress import progress_bar
-from kfac_gru.compare._ranks import Ranks, choose_device
-from kfac_gru.compare._search import best_rate, tune
-from kfac_gru.compare._tables import table
-from kfac_gru.compare._tasks import load
-from kfac_gru.compare._train import Curve, train, warm_up
+from kfac_gru.compare import compare, load_task
 
 
-def default_text() -> str:
-    """Python's language reference, without the paragraphs that several of its topics repeat."""
-    paragraphs = (paragraph for topic in topics.values() for paragraph in topic.split("\n\n"))
-    return "\n\n".join(dict.fromkeys(paragraphs))
+def read_text(file: Path | None) -> str:
+    """The file, or Python's language reference without the paragraphs that it repeats."""
+    if file is None:
+        paragraphs = (paragraph for topic in topics.values() for paragraph in topic.split("\n\n"))
+        return "\n\n".join(dict.fromkeys(paragraphs))
+    try:
+        return file.read_text(encoding="utf-8-sig")
+    except UnicodeDecodeError:
+        sys.exit(f"error: {file} is not UTF-8 text; save it as UTF-8")
 
 
 def demo(args: Namespace) -> None:
-    require("plot", "matplotlib", "tqdm")
-    text = read_text(args.text) if args.text else default_text()
-    task = load("text", text=text, steps=args.steps)
+    text = read_text(args.text)
+    task = load_task("text", text=text, steps=args.steps)
     args.out.parent.mkdir(parents=True, exist_ok=True)
-    ranks = Ranks(choose_device(None, None))
-    print(f"A GRU on {len(text):,} characters, {task.steps} steps on {ranks.device}", flush=True)
-
+    print(f"A GRU on {len(text):,} characters, {task.steps} steps", flush=True)
     optimizers = []
 
     def kfac(model: nn.Module) -> KFAC:
         optimizers.append(KFAC(model, capture=args.capture))
         return optimizers[-1]
 
-    warm_up(task, kfac, ranks)
-    with progress_bar("K-FAC, untuned", task.steps, shown=True) as show:
-        ours = train(task, kfac, ranks=ranks, progress=show)
-
-    adamw, runs = built_in("adamw"), {}
-
-    def try_adamw(rate: float) -> Curve:
-        with progress_bar(f"AdamW, rate {rate:g}", task.steps, shown=True) as show:
-            runs[rate] = train(task, adamw.at(rate), ranks=ranks, progress=show)
-        return runs[rate]
-
-    warm_up(task, adamw.at(FIRST_RATE), ranks)
-    rate = best_rate(tune(try_adamw, 2 * FIRST_RATE))
-
-    curves = {f"AdamW, best of {len(runs)} rates ({rate:g})": runs[rate], "K-FAC, untuned": ours}
-    target = runs[rate].best
-    header = ["optimizer", "validation loss", "all training", f"to AdamW's best, {target:.3f}"]
-    print(f"\n{optimizers[-1].summary()}\n")
-    print(table(header, [[name, *cells(curve, target)] for name, curve in curves.items()]))
-    plot_curves("Character model", {name: [c] for name, c in curves.items()}, target, args.out)
+    result = compare(task, [], fixed={"kfac": kfac}, seeds=1, tuning_runs=5, progress=True)
+    print(f"\n{optimizers[-1].summary()}\n\n{result}")
+    with TemporaryDirectory() as folder:
+        shutil.move(*result.plot(folder), args.out)
     print(f"\nThe plot is in {args.out}")
-
-
-def cells(curve: Curve, target: float) -> list[str]:
-    cost, hit = "{} steps, {:.1f} s".format, curve.reach(target)
-    return [
-        f"{curve.best:.3f}",
-        "diverged" if curve.diverged else cost(curve.steps[-1], curve.seconds[-1]),
-        "not reached" if hit is None else cost(*hit),
-    ]
 
 
 def main() -> None:
@@ -83,11 +52,14 @@ def main() -> None:
         default="auto",
         help="how K-FAC gets the gates' gradients (default: auto)",
     )
-    add("--steps", type=positive, default=300, help="steps of each run (default: 300)")
+    add("--steps", type=int, default=300, help="steps of each run (default: 300)")
     add("--out", type=Path, default=Path("out/demo.png"), help="the plot (default: out/demo.png)")
+    args = parser.parse_args()
+    if args.steps < 1:
+        parser.error(f"--steps must be at least 1, got {args.steps}")
     try:
-        demo(parser.parse_args())
-    except (SetupError, OSError) as error:
+        demo(args)
+    except (ValueError, OSError) as error:
         sys.exit(f"error: {error}")
 
 

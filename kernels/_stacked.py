@@ -12,7 +12,7 @@ from ._step import Constants, Slot, Unit
 from .cpu import library
 from .cuda import launch
 
-_CHANGING, _FIXED = struct.Struct("3Q3d"), struct.Struct("6Q3q3d")  # The two parts of a Slot.
+_CHANGING, _FIXED = struct.Struct("3Q3d"), struct.Struct("6Q2q3d")  # The two parts of a Slot.
 _SLOT = _CHANGING.size + _FIXED.size
 _WORDS = np.dtype([("word", np.int64, 480)])
 _PIECE_VALUES = {"cpu": 2**14, "cuda": 2**12}
@@ -156,15 +156,14 @@ class Stacked:
 
 
 def _fixed(unit: Unit, slot: Slot, work: tuple[Tensor, Tensor] | None) -> bytes:
-    columns = slot.mean.numel() // len(slot.visited)
+    columns = slot.mean.numel() // slot.rows
     places, stride = [0, 0], 0
     if work is not None:
         stride = work[0].shape[2]
         column = 0 if slot is unit.slots[0] else stride - 1
         places = [matrices.data_ptr() + column * matrices.itemsize for matrices in work]
     state = map(_address, (slot.mean, slot.square, slot.visited, unit.row_square))
-    sizes = stride, columns, slot is not unit.slots[0]
-    return _FIXED.pack(*state, *places, *sizes, slot.scale, slot.shrinkage, unit.row_power)
+    return _FIXED.pack(*state, *places, stride, columns, slot.scale, unit.shrinkage, unit.row_power)
 
 
 def _cut(
@@ -177,7 +176,7 @@ def _cut(
     first_slot = flags = 0
     for unit in units:
         table.append((first_slot, len(gates), unit.gates, unit.votes))
-        sizes = [(len(slot.visited), slot.mean.numel()) for slot in unit.slots]
+        sizes = [(slot.rows, slot.mean.numel()) for slot in unit.slots]
         for gate in range(unit.gates):
             first_piece = len(pieces)
             for place, (all_rows, size) in enumerate(sizes, first_slot):

@@ -38,16 +38,17 @@ class Slot:
 
     Attributes:
         square: the running squares of a parameter that follows Adam.
-        visited: for each row, its gate's count when it last had a gradient.
-        scale, shrinkage: multiply its step, and its built-in decay.
+        visited: for each row of a block's weight, its gate's count when it last had a gradient.
+            No other slot has a built-in decay.
+        scale: multiplies its step.
     """
 
     weight: Tensor
     mean: Tensor
     square: Tensor | None
-    visited: Tensor
+    visited: Tensor | None
+    rows: int
     scale: float
-    shrinkage: float
     grad: Tensor | None = None
     rate: Any = 0.0
     momentum: float = 0.0
@@ -61,6 +62,7 @@ class Unit:
     Attributes:
         trend, gain: ``[gates, len(TREND)]`` and ``[gates]``.
         votes: whether its gates have a say in the first pace.
+        shrinkage: multiplies the built-in decay.
         row_square: each row's running square of the gradient, if those stand in for a diagonal
             left factor. They are taken to the power ``-row_power``.
     """
@@ -69,6 +71,7 @@ class Unit:
     trend: Tensor
     gain: Tensor
     votes: bool
+    shrinkage: float
     row_square: Tensor | None = None
     row_power: float = 0.0
 
@@ -78,7 +81,7 @@ class Unit:
 
     def arrange(self, slot: Slot, values: Tensor) -> Tensor:
         """Shape a slot's values as ``[gates, rows, columns]``."""
-        return values.reshape(self.gates, len(slot.visited) // self.gates, -1)
+        return values.reshape(self.gates, slot.rows // self.gates, -1)
 
     def join(self, read: Callable[[Slot], Tensor]) -> Tensor:
         """Put the slots' values side by side, so that a bias is the last column."""
@@ -101,7 +104,7 @@ class _Gates:
         self.grad = grad.where(live > 0, 0) if isinstance(live, Tensor) else grad
         self.weight = unit.join(lambda slot: slot.weight).to(grad)
         self.mean = unit.join(lambda slot: slot.mean)
-        self.widths = [slot.mean.numel() // len(slot.visited) for slot in unit.slots]
+        self.widths = [slot.mean.numel() // slot.rows for slot in unit.slots]
         self.norm = _norm(self.grad)
         self.moves = self.norm > 0
         # A row with no gradient is left alone, so that a sparse table steps as a dense one does.
@@ -158,7 +161,7 @@ class _Gates:
         self.mean = mean.where(self.rows, self.mean)
         for slot, part in zip(self.unit.slots, self.mean.split(self.widths, 2), strict=True):
             slot.mean.copy_(part.reshape(slot.mean.shape))
-        if (rows := self.unit.row_square) is not None:
+        if (rows := self.unit.row_square) is not None and first.visited is not None:
             before, visited = (self.unit.arrange(first, t) for t in (rows, first.visited))
             energy = grad[..., : self.widths[0]].square().sum(2, keepdim=True)
             after = 0.99 ** (self.count - visited) * before + 0.01 * energy
@@ -186,11 +189,13 @@ class _Gates:
         for slot, weight, u, fixed, rows in zip(unit.slots, *parts, strict=True):
             if slot.grad is None:
                 continue
-            rate, visited = _rate(slot, weight), unit.arrange(slot, slot.visited)
-            gap = (self.count - visited).clamp(1, c.longest_gap)
-            slot.visited.copy_(self.count.where(rows[..., :1], visited).flatten())
-            weight = weight * (1 - rate * slot.weight_decay * self.live)
-            moved = weight / (1 + rate * slot.shrinkage * self.decay * gap)
+            rate = _rate(slot, weight)
+            moved = weight = weight * (1 - rate * slot.weight_decay * self.live)
+            if slot.visited is not None:
+                visited = unit.arrange(slot, slot.visited)
+                gap = (self.count - visited).clamp(1, c.longest_gap)
+                slot.visited.copy_(self.count.where(rows[..., :1], visited).flatten())
+                moved = weight / (1 + rate * unit.shrinkage * self.decay * gap)
             moved = moved - rate * slot.scale * self.size * u
             slot.weight.copy_(weight.where(fixed, moved).reshape(slot.weight.shape))
 

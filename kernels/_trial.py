@@ -28,13 +28,19 @@ def _trial(like: Tensor, c: Constants, native: bool) -> Tensor:
 
     def slot(rows: int, columns: int, adam: bool = False) -> Slot:
         mean, square = like.new_zeros(2, rows, columns)
-        state = mean, square if adam else None, like.new_zeros(rows)
-        return Slot(draw(rows, columns), *state, 0.5, 1.0, rate=1.0, momentum=0.5, weight_decay=0.1)
+        state = (
+            mean,
+            square if adam else None,
+            None if adam or columns == 1 else like.new_zeros(rows),
+        )
+        return Slot(
+            draw(rows, columns), *state, rows, 0.5, rate=1.0, momentum=0.5, weight_decay=0.1
+        )
 
     def unit(gates: int, *slots: Slot) -> Unit:
-        trend, rows = like.new_zeros(gates, len(TREND)), len(slots[0].visited)
+        trend, rows = like.new_zeros(gates, len(TREND)), slots[0].rows
         by_rows = (like.new_zeros(rows), 0.5) if gates > 1 else ()
-        return Unit([*slots], trend, like.new_ones(gates), gates > 1, *by_rows)
+        return Unit([*slots], trend, like.new_ones(gates), gates > 1, 1.0, *by_rows)
 
     units = [unit(2, slot(140, 70), slot(140, 1)), unit(1, slot(3, 5, adam=True))]
     slots, work = [slot for unit in units for slot in unit.slots], like.new_zeros(2, 70, 71)

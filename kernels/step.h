@@ -17,11 +17,12 @@ struct Slot {  // A weight or a bias.
   T *weight, *grad;  // `grad` is null if there is none in this step.
   const float* rate_at;  // Where the rate is, if it is on the device.
   double rate, momentum, weight_decay;
-  T *mean, *square, *visited;  // `square` is null unless the slot follows Adam.
+  T* mean;
+  T* square;   // Only if it follows Adam.
+  T* visited;  // Only for a block's weight.
   T* row_square;  // Each row's running square, if those stand in for a diagonal left factor.
   T *work, *result;  // Its columns of its block's matrices, before and after the roots.
   index_t stride, columns;  // Between the rows of those two, and of all others.
-  index_t is_bias;
   double scale, shrinkage, row_power;
 };
 
@@ -201,7 +202,7 @@ FUNCTION void look_ahead(const Tables<T>& t, index_t item) {
       if (adam) work[i] += rate * (g * g - work[i]);
       else work[i] = weight[i] == 0 ? 0 : m + fresh * (g - m);
     }
-    if (!slot.row_square || slot.is_bias) continue;
+    if (!slot.row_square || !slot.visited) continue;
     energy = total(energy);
     const T kept = pow(T(0.99), t.trend[piece.gate].count - slot.visited[row]);
     if (LEADER) slot.row_square[row] = kept * slot.row_square[row] + T(0.01) * energy;
@@ -251,10 +252,13 @@ FUNCTION void apply(const Tables<T>& t, index_t item) {
       if (kept != 1) EACH(i, slot.columns) weight[i] *= kept;
       continue;
     }
-    const T gap = larger(T(1), smaller(count - slot.visited[row], T(t.constants.longest_gap)));
-    const T shrunk = kept / (1 + decay * gap);
-    converge();
-    if (LEADER) slot.visited[row] = count;
+    T shrunk = kept;
+    if (slot.visited) {
+      const T gap = larger(T(1), smaller(count - slot.visited[row], T(t.constants.longest_gap)));
+      shrunk /= 1 + decay * gap;
+      converge();
+      if (LEADER) slot.visited[row] = count;
+    }
     const T *grad = slot.grad + row * slot.columns, *mean = slot.mean + row * slot.columns;
     if (slot.square) {
       const T* v = slot.square + row * slot.columns;

@@ -13,6 +13,7 @@ from ._plan import Exclusion, Scope
 from ._ranks import Ranks
 from ._recipe import Recipe, resolve
 from ._settings import Schedule
+from ._update.rule import unless_pruned
 
 
 class Preconditioner(Controls):
@@ -83,6 +84,7 @@ class Preconditioner(Controls):
             step = engine.describe(checked, {p: group for group in groups for p in group["params"]})
             for parameter, value in (checked.grads | self.recipe._rule.directions(step)).items():
                 assert parameter.grad is not None
+                value = unless_pruned(value, parameter, checked.grads[parameter])
                 if parameter.grad.is_sparse:
                     parameter.grad = value.to(parameter.dtype).to_sparse(1)
                 else:

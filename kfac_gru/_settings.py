@@ -42,11 +42,13 @@ class Needs(NamedTuple):
         relative: only the shapes of the factors matter, and not their scales.
         frugal: a side may take a cheaper form where a dense one would cost much.
         wild_row: an input row this many times as long as the median one is an outlier.
+        masked: a weight under ``torch.nn.utils.prune`` gets a block too.
     """
 
     relative: bool
     frugal: bool = False
     wild_row: float | None = None
+    masked: bool = False
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -6,6 +6,9 @@ import torch
 from torch import nn
 from torch.nn import functional as F
 
+from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode
+
 from kfac_gru import KFAC
 
 RECIPES = ["default", "natural", "lbann"]
@@ -85,3 +88,31 @@ def snapshot(model, optimizer):
 
 def assert_identical(actual, expected):
     torch.testing.assert_close(actual, expected, rtol=0, atol=0)
+
+
+class _NoReads(TorchFunctionMode):
+    READS = frozenset({"tolist", "numpy", "cpu", "item", "__bool__", "__float__", "__int__"})
+
+    def __torch_function__(self, func, types, args=(), kwargs=None):
+        assert getattr(func, "__name__", "") not in self.READS, func
+        return func(*args, **(kwargs or {}))
+
+
+class NoWaiting(TorchDispatchMode):
+    """Fails at whatever would make the host wait for a GPU."""
+
+    def __enter__(self):
+        self.reads = _NoReads().__enter__()
+        return super().__enter__()
+
+    def __exit__(self, *error):
+        super().__exit__(*error)
+        self.reads.__exit__(*error)
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        waits = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape} & set(func.tags)
+        if func is torch.ops.aten.index.Tensor:
+            waits = any(index is not None and index.dtype == torch.bool for index in args[1])
+        assert not waits, func
+        assert "linalg" not in func.name() or "norm" in func.name(), func
+        return func(*args, **(kwargs or {}))

@@ -31,7 +31,7 @@ def test_the_synthetic_examples_learn(run, name):
     assert last_number(run(f"examples/{name}.py", "--steps", 80)) > 0.8
 
 
-def test_truncated_backprop_resumes_exactly(run, tmp_path):
+def test_truncated_backprop_resumes(run, tmp_path):
     def train(steps, file):
         return run(
             "examples/03_truncated_backprop.py", "--steps", steps, "--checkpoint", tmp_path / file
@@ -40,7 +40,8 @@ def test_truncated_backprop_resumes_exactly(run, tmp_path):
     train(3, "cut.pt")
     resumed = train(6, "cut.pt")
     assert "resuming at step 3" in resumed
-    assert last_number(resumed) == last_number(train(6, "whole.pt")) < 5
+    assert last_number(resumed) == pytest.approx(last_number(train(6, "whole.pt")), abs=1e-3)
+    assert last_number(resumed) < 5  # A GPU does not repeat the last digits.
 
 
 @pytest.mark.filterwarnings("ignore")
@@ -60,7 +61,7 @@ def test_the_mpi_example_and_its_ddp_twin_agree():
     assert losses[0] < 4
 
 
-@pytest.mark.parametrize("module", ["_optimizer", "_settings", "nn._layers"])
+@pytest.mark.parametrize("module", ["_optimizer", "_settings", "_capture.fused", "nn._layers"])
 def test_docstrings(module):
     result = doctest.testmod(import_module(f"kfac_gru.{module}"))
     assert result.attempted

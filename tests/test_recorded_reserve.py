@@ -7,6 +7,7 @@ from .cases import assert_factors, paths
 from .fake_cudnn import FakeCudnn
 from .record_reserve import FOLDER, rebuild, record
 
+NO_RECORDING = pytest.param("none", marks=pytest.mark.skip("no buffers have been recorded yet"))
 TOLERANCE = {"float64": 1e-9, "float32": 1e-2, "float16": 3e-2, "bfloat16": 0.15}
 
 
@@ -19,7 +20,7 @@ def replay(recording, path):
 
 
 @pytest.mark.parametrize("path", ["gradients", "gates"])
-@pytest.mark.parametrize("file", sorted(FOLDER.glob("*.pt")), ids=lambda file: file.stem)
+@pytest.mark.parametrize("file", sorted(FOLDER.glob("*.pt")) or [NO_RECORDING], ids=str)
 def test_buffers_from_a_gpu(file, path):
     replay(torch.load(file, weights_only=True), path)
 

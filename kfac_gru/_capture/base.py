@@ -81,7 +81,8 @@ class Capture(ABC):
 
     def site_of(self, weights: Sequence[Tensor | None]) -> Site | None:
         """Find the site by the weights that a call really uses, unless it is frozen."""
-        site = next((self._site_of[w] for w in weights if w in self._site_of), None)
+        known = (w for w in map(_unmasked, weights) if w is not None and w in self._site_of)
+        site = next((self._site_of[w] for w in known), None)
         return None if site is None or self.recorder.trained_weight(site) is None else site
 
     def add_site(
@@ -99,7 +100,8 @@ class Capture(ABC):
             counts[key] = max(counts.get(key, 0), max(index) + 1)
 
         def claim(name: str | None) -> Tensor | None:
-            parameter = module._parameters.get(f"{name}{suffix}")
+            is_pruned = recipe._needs.masked and f"{name}{suffix}_mask" in module._buffers
+            parameter = module._parameters.get(f"{name}{suffix}" + "_orig" * is_pruned)
             if parameter not in free:
                 return None
             free.remove(parameter)
@@ -129,6 +131,14 @@ class Capture(ABC):
             self._site_of[weight] = site
         if site.blocks:
             self.sites.append(site)
+
+
+def _unmasked(weight: Tensor | None) -> Tensor | None:
+    """Return the parameter behind ``parameter * mask``, and any other weight as it is."""
+    node: Any = None if weight is None else weight.grad_fn
+    if type(node).__name__ != "MulBackward0":
+        return weight
+    return next((n.variable for n, _ in node.next_functions if hasattr(n, "variable")), weight)
 
 
 def join(*parts: str) -> str:

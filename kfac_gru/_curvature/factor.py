@@ -8,7 +8,7 @@ from torch import Tensor
 
 def real_type(dtype: torch.dtype) -> torch.dtype:
     """Return the type in which the state of a ``dtype`` parameter is kept: at least float32."""
-    return torch.promote_types(dtype, torch.float32)
+    return dtype if dtype == torch.float64 else torch.float32
 
 
 def flush_tiny(values: Tensor, *, squared: bool = False) -> Tensor:

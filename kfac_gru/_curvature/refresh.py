@@ -41,7 +41,7 @@ def refresh(
     for site, block in ((site, block) for site in sites for block in site.blocks):
         for side, power, damping in _dampings(block, recipe, step):
             rank = root_rank(recipe, side.factor, site.load)
-            # π differs from gate to gate. Without it, the sides that share a factor share its roots.
+            # π differs from gate to gate. Without it, a shared factor has shared roots.
             key = side if recipe.pi_damping else side.factor
             if key not in results:
                 matrices = _matrices(side, recipe)

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from .._curvature.factor import flush_tiny
 from .._guard import Flag, Gradients
-from .rule import Shapes, State, Step, buffer
+from .rule import Shapes, State, Step, buffer, unless_pruned
 
 #: Programs that name one of the rules which descend here count on these values.
 FIRST_DEFAULTS = {
@@ -50,6 +50,7 @@ def descend(step: Step, found: Gradients, state: State) -> None:
         if (direction := found.get(parameter)) is None:
             direction = _adam(grad, group["momentum"], state[parameter], checked.live)
             rate = rate * recipe.fallback_rate
+        direction = unless_pruned(direction, parameter, grad)
         if isinstance(rate, Tensor):
             parameter.addcmul_(direction, rate.to(direction), value=-1)
         else:

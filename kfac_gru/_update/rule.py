@@ -47,14 +47,13 @@ class Step:
         return {block: block.join(grads) for block in self.every_block if block.weight in grads}
 
     def split(self, directions: Matrices) -> Gradients:
-        """Undo :meth:`join`, apply ``recurrent_rate``, and keep pruned entries at zero."""
+        """Undo :meth:`join`, and apply ``recurrent_rate``."""
         found: Gradients = {}
         for block, matrices in directions.items():
             if block.kind == "recurrent" and self.recipe.recurrent_rate != 1:
                 matrices = matrices * self.recipe.recurrent_rate
             found |= block.split(matrices)
-        grads = self.checked.grads
-        return {p: part * grads[p].logical_or(p) for p, part in found.items() if p in grads}
+        return {p: part for p, part in found.items() if p in self.checked.grads}
 
 
 class Rule(Protocol):
@@ -96,6 +95,11 @@ def buffer(saved: dict[str, Tensor], name: str, like: Tensor) -> Tensor:
 def for_gates(block: Block, values: list[float]) -> Tensor:
     """Return one value for each gate, as ``[gates, 1, 1]`` on the block's device."""
     return block.weight.new_tensor(values, dtype=real_type(block.weight.dtype)).view(-1, 1, 1)
+
+
+def unless_pruned(direction: Tensor, parameter: Tensor, grad: Tensor) -> Tensor:
+    """Drop what the roots have mixed into the entries that are zero and have no gradient."""
+    return direction * grad.logical_or(parameter)
 
 
 def gate_norms(matrices: Tensor) -> Tensor:

@@ -126,7 +126,8 @@ class _Stepper:
             return
         names = [n for n in ("weight", "mean", "square", "visited") if getattr(slot, n) is not None]
         copies = {name: getattr(slot, name)[rows] for name in names}
-        few = replace(unit, slots=[replace(slot, grad=grad.values(), weight_decay=0.0, **copies)])
+        part = replace(slot, grad=grad.values(), rows=len(rows), weight_decay=0.0, **copies)
+        few = replace(unit, slots=[part])
         if unit.row_square is not None:
             few.row_square = unit.row_square[rows]
 

@@ -18,7 +18,7 @@ from . import stepper
 from .rule import Shapes, State, Step, at_gradient_norm
 from .stacks import goes_by_rows
 
-NEEDS = Needs(relative=True, frugal=True, wild_row=20.0)
+NEEDS = Needs(relative=True, frugal=True, wild_row=20.0, masked=True)
 CAPTURABLE = True
 DEFAULTS = {"momentum": 0.9, "input_damping": 0.1, "gradient_damping": 0.1, "factor_decay": 0.9}
 IGNORED: tuple[str, ...] = ("kl_clip", "pi_damping")
@@ -58,14 +58,13 @@ def _reach(block: Block) -> float:
 
 
 def shapes(parameter: Tensor, block: Block | None) -> Shapes:
-    rows = len(parameter) if block is not None or parameter.dim() > 1 else 1
-    own: Shapes = {"momentum": parameter.shape, "visited": (rows,)}
+    own: Shapes = {"momentum": parameter.shape}
     if block is None:
         return own | {"square": parameter.shape, "trend": (1, len(TREND))}
-    if parameter is not block.weight:
-        return own
-    own["trend"] = (len(block.names), len(TREND))
-    return own | {"row_square": (rows,)} if goes_by_rows(block) else own
+    if parameter is block.weight:
+        own |= {"trend": (len(block.names), len(TREND)), "visited": (len(parameter),)}
+        own |= {"row_square": (len(parameter),)} if goes_by_rows(block) else {}
+    return own
 
 
 def directions(step: Step) -> Gradients:
@@ -81,7 +80,7 @@ def step(step: Step, state: State) -> None:
 def _unit(step: Step, state: State, weight: Tensor, block: Block | None) -> Unit:
     recipe = step.recipe
 
-    def slot(parameter: Tensor, scale: float, shrinkage: float) -> Slot:
+    def slot(parameter: Tensor, scale: float) -> Slot:
         # A bias that is in no group still needs a place, though it never moves.
         saved = state[parameter] if parameter in step.groups else {}
         for name, shape in shapes(parameter, block).items():
@@ -90,16 +89,18 @@ def _unit(step: Step, state: State, weight: Tensor, block: Block | None) -> Unit
                 value = parameter.new_zeros(shape)
             saved[name] = value.to(parameter.device, real_type(parameter.dtype)).contiguous()
         square = saved["square"] if block is None else None
-        return Slot(parameter, saved["momentum"], square, saved["visited"], scale, shrinkage)
+        visited = saved["visited"] if block is not None and parameter is weight else None
+        rows = len(parameter) if block is not None or parameter.dim() > 1 else 1
+        return Slot(parameter, saved["momentum"], square, visited, rows, scale)
 
     if block is None:
-        slots = [slot(weight, recipe.fallback_rate, 0.0)]
+        slots = [slot(weight, recipe.fallback_rate)]
         first = _ADAM_REACH / math.sqrt(weight[0].numel()) if weight.dim() > 1 else 1.0
     else:
         scale = recipe.recurrent_rate if block.kind == "recurrent" else 1.0
-        slots = [slot(weight, scale, recipe.shrinkage)]
+        slots = [slot(weight, scale)]
         if block.bias is not None:
-            slots.append(slot(block.bias, scale * _BIAS_RATE, 0.0))
+            slots.append(slot(block.bias, scale * _BIAS_RATE))
         first = _reach(block) / math.sqrt(1 if block.kind == "embedding" else block.shape[2])
     trend = state[weight]["trend"]
     is_table = block is not None and block.kind == "embedding"
@@ -108,6 +109,7 @@ def _unit(step: Step, state: State, weight: Tensor, block: Block | None) -> Unit
         trend,
         gain=torch.full_like(trend[:, 0], first),
         votes=block is not None and not is_table,  # Few of a table's rows meet twice in a row.
+        shrinkage=recipe.shrinkage,
         row_square=state[weight]["row_square"] if block and goes_by_rows(block) else None,
         row_power=recipe.input_power if is_table else recipe.gradient_power,
     )

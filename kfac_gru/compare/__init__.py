@@ -3,5 +3,6 @@
 from ._compare import compare
 from ._results import Comparison
 from ._task import Task
+from ._tasks import load as load_task
 
-__all__ = ["Comparison", "Task", "compare"]
+__all__ = ["Comparison", "Task", "compare", "load_task"]

@@ -110,9 +110,6 @@ def _prepare(args: Namespace) -> list[Task]:
     """Load the tasks, and refuse what would otherwise fail after the training."""
     require("plot", "tqdm", "matplotlib")
     names = args.tasks or (["text"] if args.text else list(_tasks.HIDDEN))
-    for name in names:
-        if name not in _tasks.HIDDEN:
-            raise SetupError(f"unknown task '{name}'; choose from {', '.join(_tasks.HIDDEN)}")
     if args.text and "text" not in names:
         raise SetupError("--text needs the text task")
     text = read_text(args.text) if args.text else None

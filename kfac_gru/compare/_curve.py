@@ -32,7 +32,7 @@ class Curve:
 
     @property
     def peaked_early(self) -> bool:
-        """Whether the run diverged or was at its best before its last fifth: more would not help."""
+        """Whether more steps would not help: it diverged, or peaked before its last fifth."""
         return self.diverged or self.steps[self.held.index(self.best)] < _LATE * self.steps[-1]
 
     def reach(self, target: float) -> int | None:

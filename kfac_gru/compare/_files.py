@@ -3,11 +3,9 @@
 import hashlib
 import os
 from dataclasses import dataclass
-from http.client import HTTPException
 from pathlib import Path
-from urllib.request import urlopen
 
-from ._errors import SetupError
+from ._errors import SetupError, require
 
 
 @dataclass(frozen=True)
@@ -89,18 +87,15 @@ def digest(text: str) -> str:
 
 
 def _download(source: Source, path: Path) -> None:
+    require("plot", "pooch")
+    import pooch
+
     try:
-        with urlopen(source.url, timeout=30) as response:
-            content = response.read()
-    except (OSError, HTTPException) as error:
+        pooch.retrieve(source.url, source.sha256, path.name, path.parent)
+    except ValueError as error:
+        raise SetupError(f"the download from {source.url} has the wrong SHA-256") from error
+    except OSError as error:
         raise SetupError(
             f"cannot download {source.url} ({error}); "
             f"save it as DIR/{source.path} and pass --data DIR"
         ) from error
-    if hashlib.sha256(content).hexdigest() != source.sha256:
-        raise SetupError(f"the download from {source.url} has the wrong SHA-256")
-    path.parent.mkdir(parents=True, exist_ok=True)
-    # Several ranks may download at once; none must see half a file.
-    partial = path.with_name(f"{path.name}.{os.getpid()}")
-    partial.write_bytes(content)
-    partial.replace(path)

@@ -42,7 +42,7 @@ class Runner:
     def run(
         self, task: Task, entrant: Entrant, point: Point | None, seed: int, steps: int
     ) -> Curve:
-        """One run. It holds no times, so its key leaves out what changes only speed and rounding."""
+        """One run. It holds no times, so its key leaves out what only changes speed or rounding."""
         build, ranks = entrant.at(point), self.conditions.ranks
         optimizer = build(task.model().to(ranks.device))
         key = {

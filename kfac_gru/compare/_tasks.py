@@ -5,9 +5,11 @@ Each budget ends while tuned AdamW's validation loss is still falling.
 
 from collections.abc import Callable
 from dataclasses import replace
+from os import PathLike
 from pathlib import Path
 
 from . import _per_sequence, _per_step
+from ._errors import SetupError
 from ._files import SOURCES, digest, read_source
 from ._models import Shape
 from ._task import Task
@@ -24,7 +26,7 @@ _BUILDERS: dict[str, Callable[..., Task]] = {
 
 def load(
     name: str,
-    data: Path | None = None,
+    data: str | PathLike[str] | None = None,
     *,
     cell: str = "gru",
     hidden: int | None = None,
@@ -33,11 +35,14 @@ def load(
     text: str | None = None,
 ) -> Task:
     """Build a task from the files in `data`, or from downloads; `text` replaces Shakespeare."""
+    if name not in HIDDEN:
+        raise SetupError(f"unknown task '{name}'; choose from {', '.join(HIDDEN)}")
     shape = Shape(cell, hidden or HIDDEN[name], layers)
     if name == "text" and text is not None:
         contents = [text]
     else:
-        contents = [read_source(s, data) for key, s in SOURCES.items() if key.startswith(name)]
+        folder = None if data is None else Path(data)
+        contents = [read_source(s, folder) for key, s in SOURCES.items() if key.startswith(name)]
     task = _BUILDERS[name](shape, *contents)
     version = f"{shape} {task.version} data={digest(''.join(contents))[:16]}"
     return replace(task, steps=steps or task.steps, version=version)

@@ -42,7 +42,8 @@ def test_bad_text_gets_one_line(content, cause, tmp_path, capsys, monkeypatch):
     monkeypatch.setattr(sys, "argv", [DEMO, "--text", str(path)])
     with pytest.raises(SystemExit) as stopped:
         runpy.run_path(DEMO, run_name="__main__")
-    assert stopped.value.code == line
+    assert str(path) in stopped.value.code or stopped.value.code == line
+    assert "\n" not in stopped.value.code
 
 
 def test_missing_extra_is_named_before_training(tmp_path, capsys, monkeypatch):
@@ -54,10 +55,11 @@ def test_missing_extra_is_named_before_training(tmp_path, capsys, monkeypatch):
 
 def test_demo_reports_both_optimizers(text_file, tmp_path, capsys, monkeypatch):
     plot = tmp_path / "demo.png"
-    options = ["--text", str(text_file), "--steps", "3", "--out", str(plot)]
+    options = ["--text", str(text_file), "--steps", "2", "--out", str(plot)]
     monkeypatch.setattr(sys, "argv", [DEMO, *options])
     runpy.run_path(DEMO, run_name="__main__")
     printed = capsys.readouterr().out
-    assert "| AdamW, best of" in printed
-    assert "| K-FAC, untuned" in printed
+    assert "| adamw " in printed
+    assert "| kfac " in printed
+    assert "recurrent layers: native" in printed
     assert plot.read_bytes()[1:4] == b"PNG"

@@ -2,52 +2,56 @@ import math
 
 import pytest
 
-from kfac_gru.compare._search import MOST_RATES, best_rate, budgets, earliest_hit, tune
-from kfac_gru.compare._train import Curve
+from kfac_gru.compare._curve import Curve
+from kfac_gru.compare._search import MOST_RUNS, Point, best_point, earliest_hit, tune
 
 
-def ending_at(loss, diverged=False):
-    return Curve([1], [1.0], [loss], diverged)
+def ending_at(loss, steps=1, diverged=False):
+    return Curve([steps], [loss], diverged, annealed=True)
 
 
 @pytest.mark.parametrize(
-    ("best", "rates"), [(1, [0.5, 1, 2]), (4, [0.5, 1, 2, 4, 8]), (0.5, [0.25, 0.5, 1, 2])]
+    ("best", "rates"), [(1, [0.5, 1, 2]), (4, [1, 2, 4, 8]), (0.5, [0.25, 0.5, 1, 2])]
 )
-def test_grid_grows_until_its_best_is_inside(best, rates):
-    grid = tune(lambda rate: ending_at(abs(math.log(rate / best))), 1.0)
-    assert sorted(grid) == rates
-    assert best_rate(grid) == best
+def test_the_search_goes_on_until_its_best_is_inside(best, rates):
+    grid = tune(lambda point: ending_at(abs(math.log(point.rate / best))), Point(1.0))
+    assert sorted(point.rate for point in grid) == rates
+    assert best_point(grid).rate == best
 
 
-def test_grid_walks_down_out_of_divergence():
-    grid = tune(lambda rate: ending_at(-rate, diverged=rate > 0.2), 1.0)
-    assert best_rate(grid) == 0.125
-    assert min(grid) == 0.0625
+def test_rate_and_decay_are_both_tuned():
+    def run(point):
+        return ending_at(math.log(point.rate / 0.25) ** 2 + abs(point.decay - 0.3))
+
+    assert best_point(tune(run, Point(1.0, 0.01))) == (0.25, 0.3)
 
 
-def test_grid_is_bounded():
-    assert len(tune(lambda rate: ending_at(1 / rate), 1.0)) == MOST_RATES
+def test_the_search_walks_down_out_of_divergence():
+    grid = tune(lambda point: ending_at(-point.rate, diverged=point.rate > 0.2), Point(1.0))
+    assert (best_point(grid).rate, min(grid).rate) == (0.125, 0.0625)
 
 
-def test_ladder_stops_at_the_first_miss_and_keeps_the_earliest_hit():
-    curves = {
-        100: Curve([50, 100], [5.0, 10.0], [2.0, 0.5]),
-        70: Curve([35, 70], [3.5, 7.0], [1.0, 0.6]),
-        50: Curve([25, 50], [2.5, 5.0], [2.0, 0.9]),
-        40: Curve([20, 40], [2.0, 4.0], [2.0, 1.1]),
-    }
-    hit = earliest_hit(curves.__getitem__, budgets(100, "linear"), target=1.0)
-    assert (hit.steps, hit.seconds, hit.budget) == (35, 3.5, 70)
-    assert earliest_hit(curves.__getitem__, budgets(100, "linear"), target=0.1) is None
+def test_the_search_is_bounded():
+    assert len(tune(lambda point: ending_at(1 / point.rate), Point(1.0))) == MOST_RUNS
 
 
-def test_ladder_goes_on_past_a_long_run_that_overfits():
-    losses = {100: 1.2, 70: 1.1, 50: 0.9, 40: 1.3}
-    curves = {steps: Curve([steps], [1.0], [loss]) for steps, loss in losses.items()}
-    assert earliest_hit(curves.__getitem__, budgets(100, "linear"), target=1.0).steps == 50
+def test_a_lucky_dip_counts_for_nothing():
+    curve = Curve([1, 2, 3, 4, 5], [3.0, 0.5, 2.0, 1.0, 0.9])
+    assert (curve.best, curve.reach(1.0), curve.reach(0.9)) == (1.0, 4, None)
+    curve.annealed = True  # Nothing would move any more, so the last loss holds.
+    assert (curve.best, curve.reach(0.9)) == (0.9, 5)
 
 
-def test_budgets():
-    assert budgets(100, "linear") == [100, 70, 50, 40, 30, 20]
-    assert budgets(2, "linear") == [2, 1]
-    assert budgets(100, "constant") == [100]
+@pytest.mark.parametrize("needed", [*range(10, 160, 10), 999])
+def test_budgets_are_tenths_and_go_above_one(needed):
+    hit = earliest_hit(lambda steps: ending_at(needed / steps, steps), 100, target=1.0)
+    assert (hit and hit.steps) == (needed if needed <= 150 else None)
+
+
+def test_a_long_run_that_overfits_leads_to_shorter_ones():
+    def run(steps):
+        if steps > 50:
+            return Curve([steps // 2, steps * 3 // 4, steps], [1.1, 1.2, 1.3], annealed=True)
+        return ending_at(39 / steps, steps)
+
+    assert earliest_hit(run, 100, target=1.0).steps == 40

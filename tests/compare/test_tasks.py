@@ -1,5 +1,8 @@
 import json
 import math
+import threading
+from functools import partial
+from http.server import HTTPServer, SimpleHTTPRequestHandler
 
 import pytest
 import torch
@@ -24,11 +27,23 @@ CONTENTS = {
 def data(tmp_path, monkeypatch):
     """A data folder of small files that stand in for the published ones."""
     for name, content in CONTENTS.items():
-        path = tmp_path / name
-        path.write_text(content)
-        monkeypatch.setitem(SOURCES, name, Source(name, path.as_uri(), digest(content)))
+        (tmp_path / name).write_text(content)
+        monkeypatch.setitem(SOURCES, name, Source(name, "unused", digest(content)))
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
     return tmp_path
+
+
+@pytest.fixture
+def served(data, monkeypatch):
+    """The same folder, with a server of its own as the address of etth1."""
+    handler = partial(SimpleHTTPRequestHandler, directory=data)
+    with HTTPServer(("127.0.0.1", 0), handler) as server:
+        threading.Thread(target=server.serve_forever, args=(0.01,)).start()
+        url = f"http://127.0.0.1:{server.server_port}/etth1"
+        monkeypatch.setitem(SOURCES, "etth1", Source("etth1", url, digest(TABLE)))
+        monkeypatch.setenv("no_proxy", "127.0.0.1")
+        yield data
+        server.shutdown()
 
 
 def test_parsers():
@@ -69,7 +84,8 @@ def test_adding_target_is_the_sum_of_two_marked_values():
     torch.testing.assert_close(values[marks == 1].view(-1, 2).sum(1), target[:, 0])
 
 
-def test_download_is_checked_then_cached(data):
+def test_download_is_checked_then_cached(served):
+    data = served
     (data / "etth1").write_text("something else")
     with pytest.raises(ValueError, match=r"download from .* wrong SHA-256"):
         read_source(SOURCES["etth1"], None)

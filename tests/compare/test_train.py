@@ -7,18 +7,17 @@ import torch
 from torch import nn
 from torch.nn.utils.rnn import pack_sequence, unpack_sequence
 
-from kfac_gru.compare import _train
+from kfac_gru.compare import _timing, _train
 from kfac_gru.compare._batches import place
 from kfac_gru.compare._muon import MuonWithAdamW
-from kfac_gru.compare._train import rate_factor, train
+from kfac_gru.compare._train import Conditions, Run, rate_factor, train
 
 from .toy import draw, regression, sgd, squared_error
 
 
 def test_schedule_rises_holds_and_decays():
-    factors = [rate_factor("linear", step, 100) for step in (0, 2, 30, 65, 100)]
+    factors = [rate_factor(step, 100) for step in (0, 2, 30, 65, 100)]
     assert factors == pytest.approx([1 / 3, 1, 1, 0.5, 0])
-    assert rate_factor("constant", 0, 100) == rate_factor("constant", 99, 100) == 1
 
 
 def test_run_equals_a_plain_loop_with_clipping():
@@ -47,8 +46,42 @@ def test_clock_counts_training_only(monkeypatch):
         clock.now += 1 if model.training else 1000
         return squared_error(model, batch)
 
-    curve = train(regression(batches=batches, loss=loss, steps=80), sgd(0.1), evaluations=2)
-    assert curve.seconds == [40, 80]
+    run = Run(regression(batches=batches, loss=loss), sgd(0.1), Conditions(), 0, 80)
+    for stop in (40, 80):
+        run.advance(stop)
+        run.validate()
+        assert run.seconds == stop
+
+
+def test_a_drifting_machine_slows_all_runs_alike(monkeypatch):
+    clock = SimpleNamespace(now=0, steps=0, perf_counter=lambda: clock.now)
+    monkeypatch.setattr(_train, "time", clock)
+
+    def loss(model, batch):
+        clock.steps += 1
+        clock.now += 100 + clock.steps  # Five times as slow by the end.
+        return squared_error(model, batch)
+
+    first, second = _timing.measure(
+        regression(loss=loss, steps=200), [(sgd(0.1), Conditions())] * 2
+    )
+    assert second(200) / first(200) == pytest.approx(1, abs=0.04)
+
+
+def test_the_plateau_schedule_halves_a_rate_that_stalls():
+    optimizers = []
+
+    def stalled(model):
+        optimizers.append(torch.optim.SGD([torch.zeros(1)], 1.0))
+        return optimizers[-1]
+
+    train(regression(), stalled, Conditions("plateau"), evaluations=5)
+    assert optimizers[0].param_groups[0]["lr"] == 0.25
+
+
+def test_lengths_stay_on_the_cpu():
+    batch = place({"x": torch.ones(2), "lengths": torch.ones(2)}, torch.device("meta"))
+    assert (batch["x"].is_meta, batch["lengths"].is_cpu) == (True, True)
 
 
 def test_non_finite_loss_ends_the_run():
@@ -77,7 +110,7 @@ def test_muon_updates_hidden_matrices_and_adamw_the_rest_at_the_scheduled_rate()
     torch.optim.Muon([hidden], 0.05, weight_decay=0.01, adjust_lr_fn="match_rms_adamw").step()
     torch.optim.AdamW([head], 0.05).step()
 
-    optimizer = MuonWithAdamW(model, 0.1)
+    optimizer = MuonWithAdamW(model, 0.1, 0.01)
     optimizer.param_groups[0]["lr"] = 0.05
     optimizer.step()
     torch.testing.assert_close(model[0].weight_hh_l0, hidden)

@@ -2,6 +2,7 @@
 
 import copy
 import itertools
+import pickle
 import sys
 import warnings
 from contextlib import nullcontext
@@ -194,7 +195,7 @@ def curvature_from_sampled_labels():
 def failure(action):
     try:
         action()
-    except (ValueError, RuntimeError) as error:
+    except (TypeError, ValueError, RuntimeError) as error:
         return str(error)
     return "no error"
 
@@ -205,10 +206,89 @@ def different_models():
     assert "rank 1 has gru.weight_ih_l0 (27, 4)" in message, message
 
 
-def wrapped_too_late():
+def wrapped_after_construction():
     model = loops.new_model().to(DEVICE)
-    optimizer, wrapped = KFAC(model), nn.parallel.DistributedDataParallel(model)
-    assert "write KFAC(wrapped)" in failure(lambda: loops.run(wrapped, optimizer, STEPS, shard))
+    optimizer, wrapped = KFAC(model.parameters()), nn.parallel.DistributedDataParallel(model)
+    assert_matches(loops.run(wrapped, optimizer, STEPS, shard), alone())
+
+
+def pickled_under_ddp():
+    model, optimizer = build()
+    loops.run(model, optimizer, STEPS[:3], shard)
+    assert_identical(pickle.loads(pickle.dumps(optimizer)).factors(), optimizer.factors())
+
+
+def uneven_numbers_of_batches():
+    model, optimizer = build(inverse_interval=2)
+    for _ in range(2):
+        batches = range(3 + 4 * (RANK == 1))
+        if BACKEND == "ddp":
+            with model.join():
+                loops.run(model, optimizer, batches, shard)
+        else:
+            loops.run(model, optimizer, batches, shard)
+            optimizer.join()
+        optimizer.flush()
+        assert_replicas_identical(loops.snapshot(model, optimizer))
+    assert "steps: 14" in optimizer.summary()
+
+
+def replicas_that_part():
+    def late(model, words):
+        shard(model, words)
+        optimizer.average_gradients()
+        shard(model, words)
+
+    model, optimizer = build(lr=0.01 * (1 + RANK))
+    assert "drifted apart" in failure(lambda: loops.run(model, optimizer, STEPS, shard))
+    if BACKEND == "mpi":
+        model, optimizer = build()
+        assert "drifted apart" in failure(lambda: loops.run(model, optimizer, STEPS, late))
+
+
+def gradients_averaged_by_hand():
+    def by_hand(model, words):
+        shard(model, words)
+        for parameter in model.parameters():
+            if BACKEND == "mpi":
+                parameter.grad = COMM.allreduce(parameter.grad.cpu()).to(DEVICE)
+            else:
+                dist.all_reduce(parameter.grad)
+
+    model = loops.new_model().to(DEVICE)
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        message = failure(lambda: loops.run(model, KFAC(model), STEPS, by_hand))
+    assert "drift" in message + "".join(str(warning.message) for warning in caught), message
+
+
+def batch_norm_is_as_under_ddp():
+    def normed():
+        return nn.Sequential(nn.Embedding(loops.WORDS, 4), nn.BatchNorm1d(5), nn.Linear(4, 7))
+
+    model, optimizer = build(normed)
+    assert_replicas_identical(loops.run(model, optimizer, STEPS, shard).state_dict().values())
+    assert model[1].running_mean.all()
+
+
+def sharding_is_refused():
+    from torch.distributed.device_mesh import init_device_mesh
+    from torch.distributed.fsdp import fully_shard
+    from torch.distributed.optim import ZeroRedundancyOptimizer
+
+    model = fully_shard(nn.Linear(4, 4).to(DEVICE), mesh=init_device_mesh(DEVICE, (SIZE,)))
+    assert "use DistributedDataParallel" in failure(lambda: KFAC(model))
+    model = nn.parallel.DistributedDataParallel(loops.new_model().to(DEVICE))
+    message = failure(lambda: ZeroRedundancyOptimizer(model.parameters(), KFAC))
+    assert "in place of ZeroRedundancyOptimizer" in message, message
+
+
+def low_rank_roots_are_shared():
+    def wide():
+        return Model(nn.GRU(4, 170, batch_first=True), 170)
+
+    model, optimizer = build(wide)
+    assert_matches(loops.run(model, optimizer, STEPS[:3], shard), alone(kind=wide, steps=STEPS[:3]))
+    assert "rank 8" in optimizer.summary()
 
 
 def different_settings():

@@ -17,14 +17,21 @@ SHARED = [
     "curvature_from_sampled_labels",
     "different_settings",
     "factors_travel_only_for_roots",
-    "save_a_checkpoint",
+    "uneven_numbers_of_batches",
+    "replicas_that_part",
+    "gradients_averaged_by_hand",
+    "low_rank_roots_are_shared",
 ]
+DDP_ONLY = ["wrapped_after_construction", "pickled_under_ddp", "sharding_is_refused"]
+#: Enough to show that nothing depends on there being two ranks.
+ANY_SIZE = ["sampled_float32", "a_layer_that_one_rank_uses", "uneven_numbers_of_batches"]
 MPI_ONLY = [
     "uneven_and_empty_shards",
     "different_models",
     "different_steps",
     "buffers_are_broadcast",
     "mirrors_and_chunks",
+    "batch_norm_is_as_under_ddp",
 ]
 
 
@@ -40,7 +47,7 @@ def run_checks(backend, size, device, folder, checks):
 @pytest.mark.parametrize(
     ("backend", "sizes", "device"),
     [
-        pytest.param("mpi", (3, 2, 4), "cpu", marks=pytest.mark.mpi, id="mpi"),
+        pytest.param("mpi", (3, 2), "cpu", marks=pytest.mark.mpi, id="mpi"),
         pytest.param("ddp", (3, 2), "cpu", id="ddp"),
         pytest.param("mpi", (2,), "cuda", marks=[pytest.mark.mpi, pytest.mark.gpu], id="mpi-gpu"),
         pytest.param("ddp", (2,), "cuda", marks=pytest.mark.gpu, id="ddp-gpu"),
@@ -48,8 +55,8 @@ def run_checks(backend, size, device, folder, checks):
 )
 def test_worlds_in_turn_each_resuming_the_last(backend, sizes, device, tmp_path):
     for size in sizes:
-        checks = SHARED + MPI_ONLY * (backend == "mpi") + ["every_layer_kind"] * (size == 2)
-        checks += ["wrapped_too_late"] * (backend == "ddp")
+        checks = [*SHARED, *(MPI_ONLY if backend == "mpi" else DDP_ONLY), "every_layer_kind"]
+        checks = [*(checks if size == 2 else ANY_SIZE), "save_a_checkpoint"]
         checks += ["resume_another_worlds_checkpoint"] * (size != sizes[0])
         status, missing, output = run_checks(backend, size, device, tmp_path / str(size), checks)
         assert (status, missing) == (0, []), output

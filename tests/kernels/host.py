@@ -12,6 +12,10 @@ from kfac_gru.kernels.cuda import launch as _launch
 PRELUDE = """
 #define __device__
 #define __global__
+#define WARP 1
+#define __syncwarp()
+#define __shfl_xor_sync(mask, value, lanes) 0
+#include <math.h>
 struct { unsigned int x; } blockIdx, blockDim, threadIdx, gridDim;
 extern "C" void place(unsigned block, unsigned blocks, unsigned thread, unsigned threads) {
   blockIdx.x = block; gridDim.x = blocks; threadIdx.x = thread; blockDim.x = threads;
@@ -27,6 +31,15 @@ def build(source, folder):
     return ctypes.CDLL(str(library))
 
 
+class Words(ctypes.Structure):
+    _fields_ = (("word", ctypes.c_int64 * 480),)
+
+
+def _argument(value):
+    assert value.size == 1
+    return ctypes.c_int64(int(value)) if value.nbytes == 8 else Words.from_buffer_copy(value)
+
+
 def install(monkeypatch, folder):
     """Route CPU tensors through the launcher, with a CuPy whose threads run one after another."""
 
@@ -34,8 +47,7 @@ def install(monkeypatch, folder):
         library = build(source, folder)
 
         def run(grid, block, arguments):
-            assert all(argument.nbytes == 8 for argument in arguments)
-            values = [ctypes.c_int64(int(argument)) for argument in arguments]
+            values = [_argument(argument) for argument in arguments]
             for index in range(grid[0] * block[0]):
                 library.place(index // block[0], grid[0], index % block[0], block[0])
                 getattr(library, name)(*values)
@@ -46,6 +58,7 @@ def install(monkeypatch, folder):
     monkeypatch.setattr(_launch, "_compile", _launch._compile.__wrapped__)
     monkeypatch.setattr(_launch, "serves", lambda tensor: True)
     monkeypatch.setattr(_launch, "_on_torch_stream", lambda device: nullcontext())
+    monkeypatch.setattr(_launch, "_PROVEN", {})
     # So few threads that each must stride over several elements.
     monkeypatch.setattr(_launch, "_THREADS", 4)
     monkeypatch.setattr(_launch, "_MAX_BLOCKS", 3)

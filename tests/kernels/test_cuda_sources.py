@@ -4,6 +4,7 @@ import ctypes
 import shutil
 import sys
 from importlib import metadata
+from pathlib import Path
 
 import pytest
 import torch
@@ -15,10 +16,7 @@ from ..cases import Case, assert_factors, assert_near, paths
 from ..fake_cudnn import FakeCudnn, as_bytes
 from . import host
 
-
-@pytest.fixture(scope="module")
-def build_folder(tmp_path_factory):
-    return tmp_path_factory.mktemp("host")
+pytestmark = pytest.mark.filterwarnings("error:the CUDA kernel")
 
 
 @pytest.fixture
@@ -105,7 +103,7 @@ def test_the_gates_path_through_the_host_build(use_kernels, seed):
 
 
 @pytest.mark.parametrize("dtype", _launch.DTYPES)
-@pytest.mark.parametrize("name", ["unpack_reserve_space", "get_g"])
+@pytest.mark.parametrize("name", sorted(f.stem for f in Path(_launch.__file__).parent.glob("*.cu")))
 def test_nvrtc_compiles_the_source(name, dtype):
     """NVRTC is the compiler that CuPy calls. It needs no GPU."""
     try:

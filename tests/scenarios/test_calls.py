@@ -17,6 +17,14 @@ from ..loops import RECIPES, Model, assert_same, loss_of, trained
 each_recipe = pytest.mark.parametrize("recipe", RECIPES)
 
 
+def factors_after_a_step(optimizer):
+    """Step on a gradient that brings no rows, so that any rows from before show."""
+    for parameter in optimizer.param_groups[0]["params"]:
+        parameter.grad = torch.zeros_like(parameter)
+    optimizer.step()
+    return optimizer.factors()
+
+
 @pytest.mark.parametrize("recipe", ["default", "natural"])
 def test_a_step_by_step_decoder_equals_one_call(recipe):
     def stepwise(model, words):
@@ -88,7 +96,7 @@ def test_no_activations_are_kept(with_backward):
         assert storage() is None
     finally:
         gc.enable()
-    assert optimizer.factors() == {}
+    assert bool(factors_after_a_step(optimizer)) == with_backward
 
 
 def test_two_backwards_with_a_retained_graph():
@@ -204,7 +212,7 @@ def test_function_transforms_pass_through():
     optimizer = KFAC(model)
     jacobian = torch.func.jacrev(model.head)(torch.randn(8).double())
     torch.testing.assert_close(jacobian, model.head.weight)
-    assert optimizer.factors() == {}
+    assert factors_after_a_step(optimizer) == {}
 
 
 def test_a_step_without_statistics_runs_the_stock_model():
@@ -267,7 +275,7 @@ def test_forward_mode_differentiation():
     with dual.dual_level():
         tangent = dual.unpack_dual(layer(dual.make_dual(x, direction))).tangent
     torch.testing.assert_close(tangent, direction @ layer.weight.T)
-    assert optimizer.factors() == {}
+    assert factors_after_a_step(optimizer) == {}
 
 
 def test_torch_compile_first_meets_a_step_without_statistics():

@@ -5,12 +5,11 @@ import warnings
 import pytest
 import torch
 from torch import nn
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from kfac_gru import KFAC, _guard
 
 from .. import loops
-from ..loops import RECIPES, assert_same, loss_of, trained
+from ..loops import RECIPES, NoWaiting, assert_same, loss_of, trained
 
 each_recipe = pytest.mark.parametrize("recipe", RECIPES)
 
@@ -109,15 +108,6 @@ def test_bad_batches_are_skipped_counted_and_leave_no_trace(recipe, bad):
     assert len(caught) == 1
     assert "skipped: 3" in optimizer.summary()
     assert_same(model, trained(recipe=recipe), tolerance=0)
-
-
-class NoWaiting(TorchDispatchMode):
-    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-        assert func not in (
-            torch.ops.aten._local_scalar_dense.default,
-            torch.ops.aten.nonzero.default,
-        )
-        return func(*args, **(kwargs or {}))
 
 
 @pytest.fixture

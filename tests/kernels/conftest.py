@@ -1,0 +1,23 @@
+import ctypes
+
+import pytest
+
+from kfac_gru.kernels.cpu import library
+
+
+def pytest_generate_tests(metafunc):
+    if "instruction_set" in metafunc.fixturenames:
+        metafunc.parametrize("instruction_set", list(library.builds()), indirect=True)
+
+
+@pytest.fixture
+def instruction_set(request, monkeypatch):
+    """Each build that this processor runs. One that is missing is a failure."""
+    loaded = library.Library(ctypes.CDLL(str(library.builds()[request.param])), request.param)
+    monkeypatch.setattr(library, "load", lambda: loaded)
+    return request.param
+
+
+@pytest.fixture(scope="session")
+def build_folder(tmp_path_factory):
+    return tmp_path_factory.mktemp("host")

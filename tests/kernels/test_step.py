@@ -1,0 +1,129 @@
+"""The native step, on the CPU and as CUDA source, against its torch twin."""
+
+import copy
+import shutil
+
+import pytest
+import torch
+from torch import nn
+
+from kfac_gru import KFAC
+from kfac_gru.kernels import _trial
+from kfac_gru.kernels.cuda import launch
+
+from ..loops import assert_same
+from . import host
+
+
+class Everything(nn.Module):
+    """Each form of a side, rows with no gradient, grouped gates and parameters with no block."""
+
+    def __init__(self):
+        super().__init__()
+        self.embed, self.conv = nn.Embedding(30, 6, padding_idx=0), nn.Conv1d(6, 6, 1, groups=3)
+        self.gru, self.norm = nn.GRU(6, 6, 2, bias=False), nn.LayerNorm(6)
+        self.up, self.wide = nn.Linear(6, 170), nn.Linear(170, 700)
+        self.down, self.mix = nn.Linear(700, 3), nn.Parameter(torch.randn(3, 3))
+        self.unused = nn.Linear(2, 2)
+
+    def forward(self, words):
+        y = self.norm(self.gru(self.conv(self.embed(words).mT).mT)[0])
+        return self.down(self.wide(self.up(y).relu()).tanh()) @ self.mix
+
+
+def train(device, dtype, steps=12, **settings):
+    torch.manual_seed(0)
+    model = Everything().to(device, dtype)
+    keep = (torch.rand(18, 6) < 0.5).to(device)
+    model.gru.weight_hh_l0.data *= keep
+    model.up.bias.data.zero_()
+    rest = [p for p in model.parameters() if p is not model.down.bias]
+    groups = [
+        {"params": rest},
+        {"params": [model.down.bias], "lr": torch.tensor(2.0**-7).to(device)},
+    ]
+    optimizer = KFAC(model, params=groups, weight_decay=0.1, max_dense=600, **settings)
+    for step, scale in enumerate([1, 1, 50, 1, 0, 1e-3, *[1] * 6][:steps]):
+        words = torch.randint(30, (3, 4), generator=torch.Generator().manual_seed(step))
+        (scale * (model(words.to(device)) - 1).square().mean()).backward()
+        model.gru.weight_hh_l0.grad *= keep
+        model.gru.weight_ih_l1.grad = None if step == 3 else model.gru.weight_ih_l1.grad
+        optimizer.step()
+        optimizer.zero_grad()
+    return model, optimizer
+
+
+def assert_runs_equal(ours, twin, tolerance):
+    assert "rank 8" in ours[1].summary()
+    assert ours[1]._engine.workspace["stepper"]._native is not None
+    assert twin[1]._engine.workspace["stepper"]._native is None
+    assert_same(ours[0], twin[0], tolerance)
+    states = (optimizer.state_dict()["state"] for _, optimizer in (ours, twin))
+    torch.testing.assert_close(*states, rtol=1e3 * tolerance, atol=1e3 * tolerance)
+
+
+@pytest.mark.native
+@pytest.mark.parametrize("settings", [{}, {"precondition_bias": False, "input_power": 0}])
+def test_the_cpu_step_equals_its_twin(instruction_set, settings):
+    ours, twin = (train("cpu", torch.float64, kernels=on, **settings) for on in (True, False))
+    assert_runs_equal(ours, twin, 1e-9)
+
+
+@pytest.mark.native
+def test_the_cpu_step_in_float32_does_not_depend_on_the_threads(instruction_set):
+    layer = nn.Linear(400, 600)
+
+    def stepped(threads, kernels=True):
+        own = copy.deepcopy(layer)
+        optimizer = KFAC(own, input_power=0, gradient_power=0, kernels=kernels)
+        for step in range(3):
+            own(torch.arange(800.0).view(2, 400).sin()).sum().backward()
+            own.weight.grad = torch.arange(240_000.0).view(600, 400).add(step).cos()
+            torch.set_num_threads(threads)
+            try:
+                optimizer.step()
+            finally:
+                torch.set_num_threads(1)
+        return own
+
+    assert_same(stepped(3), alone := stepped(1), 0)
+    assert_same(alone, stepped(1, kernels=False), 1e-6)
+
+
+@pytest.fixture
+def cuda_source(device, monkeypatch, build_folder):
+    if device == "cuda":
+        pytest.importorskip("cupy")
+    elif not shutil.which("c++"):
+        pytest.skip("the host build needs a C++ compiler")
+    else:
+        host.install(monkeypatch, build_folder)
+    return device
+
+
+@pytest.mark.filterwarnings("error")
+def test_the_cuda_step_equals_its_twin(cuda_source):
+    ours, twin = (train(cuda_source, torch.float64, kernels=on) for on in (True, False))
+    assert_runs_equal(ours, twin, 1e-9)
+
+
+@pytest.mark.filterwarnings("error")
+def test_more_parameters_than_one_launch_can_describe(cuda_source):
+    layers = nn.Sequential(*(nn.Linear(2, 2) for _ in range(45))).to(cuda_source, torch.float64)
+    twin = copy.deepcopy(layers)
+    for model, kernels in ((layers, True), (twin, False)):
+        optimizer = KFAC(model, kernels=kernels)
+        sum(layer(layer.weight.detach()).square().sum() for layer in model).backward()
+        optimizer.step()
+    assert_same(layers, twin)
+
+
+def test_a_cuda_step_that_disagrees_gives_way_to_the_twin(cuda_source, monkeypatch):
+    trial = _trial._trial
+    monkeypatch.setattr(launch, "_PROVEN", {})
+    monkeypatch.setattr(_trial, "_trial", lambda like, c, native: trial(like, c, native) + native)
+    with pytest.warns(match="'step' failed its check") as caught:
+        model, optimizer = train(cuda_source, torch.float64, steps=3)
+    assert len(caught) == 1
+    assert optimizer._engine.workspace["stepper"]._native is None
+    assert_same(model, train(cuda_source, torch.float64, steps=3, kernels=False)[0])
