@@ -1,12 +1,16 @@
-# Each target builds .venv itself. ARGS goes to the demo or to pytest.
+# Each target builds .venv and the kernels itself. ARGS goes to the demo or to pytest.
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 CUDA := $(if $(shell command -v nvidia-smi),-e ".[cuda13]")
 # "system" uses the MPI on the PATH, and "wheel" installs MPICH into .venv.
 MPI ?= $(if $(shell command -v mpiexec),system,wheel)
+NATIVE := setup.py kernels/step.h $(wildcard kernels/cpu/*.cpp kernels/cpu/*.h)
+# As in setup.py, but with warnings as errors.
+STRICT := -std=c++17 -ffp-contract=fast -fopenmp-simd -fno-math-errno -fno-trapping-math \
+	-Wall -Wextra -Werror -shared -fPIC kernels/cpu/*.cpp
 
-.PHONY: demo test lint
+.PHONY: demo test lint native frameworks
 
 demo: .venv/demo.stamp
 	$(BIN)/python examples/demo.py $(ARGS)
@@ -17,16 +21,36 @@ test: lint .venv/mpi-$(MPI).stamp
 lint: .venv/dev.stamp
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
+	$(BIN)/lint-imports
 	$(BIN)/mypy
 
-.venv/demo.stamp: pyproject.toml constraints.txt
+# Needs GCC, and Debian's g++-aarch64-linux-gnu.
+native: .venv/dev.stamp build/sanitized.so build/arm.so
+	LD_PRELOAD="$$(g++ -print-file-name=libasan.so) $$(g++ -print-file-name=libstdc++.so)" \
+	ASAN_OPTIONS=detect_leaks=0 $(BIN)/python -m pytest tests/kernels -m native \
+	--library build/sanitized.so $(ARGS)
+
+build/sanitized.so: $(NATIVE)
+	mkdir -p build
+	g++ -O1 -march=native -fsanitize=address,undefined -fno-sanitize-recover=all $(STRICT) -o $@
+
+build/arm.so: $(NATIVE)
+	mkdir -p build
+	aarch64-linux-gnu-g++ -O2 $(STRICT) -o $@
+
+frameworks: .venv/dev.stamp
+	$(INSTALL) -r requirements-frameworks.txt
+	$(BIN)/python -m pytest --numprocesses=2 -m frameworks $(ARGS)
+
+.venv/demo.stamp: pyproject.toml constraints.txt $(NATIVE)
 	$(PYTHON) -m venv .venv
 	$(INSTALL) -e ".[plot]" $(CUDA)
 	touch $@
 
+# The extras' packages are named here, since installing the project again would rebuild the kernels.
 # curvlinops declares BackPACK and so torchvision, which the part used here never imports.
 .venv/dev.stamp: .venv/demo.stamp requirements-dev.txt
-	$(INSTALL) -e ".[compare,mpi]" -r requirements-dev.txt
+	$(INSTALL) mpi4py pytorch_optimizer -r requirements-dev.txt
 	$(INSTALL) --no-deps curvlinops-for-pytorch
 	touch $@
 

@@ -1,1 +1,1 @@
-"""Measurements of speed, memory and convergence. Run each with ``python -m`` from the root."""
+"""Measurements of speed, memory and convergence."""

@@ -1,4 +1,7 @@
-"""A long run with a fault about every 100 steps, which must keep up with a clean one."""
+"""A long run with a fault about every 100 steps, which must keep up with a clean one.
+
+``soak_ranks.py`` does the same for a job whose rank is killed.
+"""
 
 import argparse
 import io

@@ -1,20 +1,32 @@
-"""Step time and peak memory as ratios to fused Adam's on the stock layer."""
+"""K-FAC's mean step time and peak memory, as ratios to fused Adam's."""
 
 import argparse
 
-from workload import DEVICE, Shape, peak_bytes, step_seconds
+from workload import DEVICE, Run, Shape, in_turns, peak_bytes, steady_seconds
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("shapes", nargs="+", metavar="LENGTH,BATCH,HIDDEN")
-    parser.add_argument("--cycles", type=int, default=3, help="between roots; 0 for memory alone")
-    parser.add_argument("--capture", default="auto")
+    add = parser.add_argument
+    add("shapes", nargs="+", metavar="LENGTH,BATCH,HIDDEN[,WORDS[,LAYERS]]")
+    add("--cycles", type=int, default=3, help="between roots; 0 for memory alone")
+    add("--first", type=int, metavar="STEPS", help="time the first steps, not the steady state")
+    add("--peers", nargs="+", choices=("kernels", "stock"), default=["kernels", "stock"])
+    add("--no-memory", action="store_true")
+    add("--capture", default="auto")
     args = parser.parse_args()
     for text in args.shapes:
-        shape = Shape(*map(int, text.split(",")))
-        report = f"{text} on {DEVICE}:"
+        shape, parts = Shape(*map(int, text.split(","))), []
         if args.cycles:
-            adam, kfac = step_seconds(shape, args.cycles, capture=args.capture)
-            report += f" step {kfac * 1e3:.2f} ms / {adam * 1e3:.2f} ms = {kfac / adam:.3f};"
-        adam, kfac = peak_bytes(shape, False), peak_bytes(shape, True)
-        print(f"{report} peak {kfac >> 20} MiB / {adam >> 20} MiB = {kfac / max(adam, 1):.3f}")
+            runs = [Run.on_text(shape, "kfac", capture=args.capture)]
+            runs += [Run.on_text(shape, peer) for peer in args.peers]
+            ours, *peers = (
+                in_turns(runs, args.first) if args.first else steady_seconds(runs, args.cycles)
+            )
+            parts.append(f"step {ours * 1e3:.2f} ms")
+            parts += [
+                f"{ours / t:.2f} of Adam's on {p}" for p, t in zip(args.peers, peers, strict=True)
+            ]
+        if not args.no_memory:
+            adam, kfac = peak_bytes(shape, "stock"), peak_bytes(shape, "kfac")
+            parts.append(f"peak {kfac >> 20} MiB / {adam >> 20} MiB = {kfac / max(adam, 1):.2f}")
+        print(f"{text} on {DEVICE}: {', '.join(parts)}", flush=True)

@@ -1,7 +1,7 @@
 """The model and the step that the benchmarks time."""
 
-import sys
 import time
+from collections.abc import Callable, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
 from multiprocessing import get_context
@@ -11,15 +11,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from kfac_gru import KFAC, Recipe
+from kfac_gru import KFAC, fuse
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-_DEFAULT = Recipe()
-#: The default recipe's intervals once their ramps have ended.
-STEADY: dict[str, Any] = {
-    name: int(getattr(_DEFAULT, name)(sys.maxsize))
-    for name in ("factor_interval", "inverse_interval")
-}
+#: The default recipe's steps between statistics, once its ramp has ended.
+TURN = 13
 
 
 @dataclass(frozen=True)
@@ -43,67 +39,84 @@ class Model(nn.Module):
         return nn.functional.cross_entropy(logits.flatten(0, 1), words[1:].flatten())
 
 
-class Run:
-    """A model on random text, with fused Adam or with K-FAC in its steady state."""
+def now(device: torch.device = DEVICE) -> float:
+    if device.type == "cuda":
+        torch.cuda.synchronize(device)
+    return time.perf_counter()
 
-    def __init__(self, shape: Shape, kfac: bool, device: torch.device = DEVICE, **settings: Any):
-        torch.manual_seed(0)
-        self.shape, self.device, self.model = shape, device, Model(shape).to(device)
+
+class Run:
+    """A model under "kfac", under fused Adam on the "kernels", or under that on "stock" layers."""
+
+    def __init__(
+        self, model: nn.Module, loss: Callable[[Any], Tensor], kind: str, **settings: Any
+    ) -> None:
+        self.model, self.loss = fuse(model) if kind == "kernels" else model, loss
+        self.device = next(model.parameters()).device
         self.optimizer: Any = (
-            KFAC(self.model, **STEADY, **settings)
-            if kfac
-            else torch.optim.Adam(self.model.parameters(), fused=True)
+            KFAC(model, **settings)
+            if kind == "kfac"
+            else torch.optim.Adam(model.parameters(), fused=True)
         )
+
+    @classmethod
+    def on_text(cls, shape: Shape, kind: str, device: Any = DEVICE, **settings: Any) -> "Run":
+        torch.manual_seed(0)
+        size = (shape.length + 1, shape.batch)
+
+        def loss(model: Model) -> Tensor:
+            return model(torch.randint(shape.vocabulary, size, device=device))
+
+        return cls(Model(shape).to(device), loss, kind, **settings)
 
     def seconds(self, steps: int) -> float:
         """Train, and return the time it took with the device synchronized."""
-        size = (steps, self.shape.length + 1, self.shape.batch)
-        batches = torch.randint(self.shape.vocabulary, size, device=self.device)
-        start = self._now()
-        for words in batches:
-            self.model(words).backward()
+        start = now(self.device)
+        for _ in range(steps):
+            self.loss(self.model).backward()
             self.optimizer.step()
             self.optimizer.zero_grad()
-        return self._now() - start
+        return now(self.device) - start
 
-    def _now(self) -> float:
-        if self.device.type == "cuda":
-            torch.cuda.synchronize(self.device)
-        return time.perf_counter()
+    def skip_start(self) -> int:
+        """Move K-FAC's clock past its ramps, and return the steps from then to its next roots."""
+        group = self.optimizer.param_groups[0]
+        if "kfac" in group:
+            group["kfac"] = group["kfac"] | {"step": 1000}
+            self.optimizer.load_state_dict(self.optimizer.state_dict())
+        self.seconds(2)
+        return self.optimizer.param_groups[0].get("kfac", {}).get("next_roots", 1000) - 1000
 
 
-def _peak_here(shape: Shape, kfac: bool) -> int:
+def in_turns(runs: Sequence[Run], steps: int, turn: int = TURN) -> list[float]:
+    """Return each run's mean step time, from short turns so that drift slows all alike."""
+    totals = [0.0] * len(runs)
+    for done in range(0, steps, turn):
+        for index, run in enumerate(runs):
+            totals[index] += run.seconds(min(turn, steps - done))
+    return [total / steps for total in totals]
+
+
+def steady_seconds(runs: Sequence[Run], cycles: int) -> list[float]:
+    """Return the mean step times over whole cycles between K-FAC's roots."""
+    return in_turns(runs, cycles * max(run.skip_start() for run in runs))
+
+
+def _peak_here(shape: Shape, kind: str) -> int:
     def peak() -> int:
         if DEVICE.type == "cuda":
             return torch.cuda.max_memory_allocated()
         # Linux only. getrusage would report the parent's peak, which a new process inherits.
         return 1024 * int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0])
 
-    Run(Shape(2, 2, 2), True).seconds(1)  # Libraries load before the baseline is taken.
+    for loaded in ("kfac", "stock"):  # Libraries load before the baseline is taken.
+        Run.on_text(Shape(2, 2, 2), loaded).seconds(1)
     before = peak()
-    run = Run(shape, kfac)
-    run.seconds(1)
-    if kfac:  # The peak comes in a statistics step, when all state exists already.
-        run.optimizer._engine.next_factors = run.optimizer._engine.next_roots = 0
-        run.optimizer._engine.arm()
-    run.seconds(1)
+    Run.on_text(shape, kind).seconds(3)  # K-FAC's first steps all take statistics and roots.
     return peak() - before
 
 
-def peak_bytes(shape: Shape, kfac: bool) -> int:
+def peak_bytes(shape: Shape, kind: str) -> int:
     """Measure the peak memory of training in a process of its own."""
     with ProcessPoolExecutor(1, get_context("spawn")) as pool:
-        return pool.submit(_peak_here, shape, kfac).result()
-
-
-def step_seconds(shape: Shape, cycles: int, **settings: Any) -> tuple[float, float]:
-    """Return Adam's and K-FAC's mean step time, in turns, over whole cycles between roots."""
-    runs, totals = (Run(shape, False), Run(shape, True, **settings)), [0.0, 0.0]
-    turn = STEADY["factor_interval"]
-    turns = cycles * STEADY["inverse_interval"] // turn
-    for run in runs:
-        run.seconds(2)
-    for _ in range(turns):
-        for index, run in enumerate(runs):
-            totals[index] += run.seconds(turn)
-    return totals[0] / (turns * turn), totals[1] / (turns * turn)
+        return pool.submit(_peak_here, shape, kind).result()

@@ -2,21 +2,11 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
-from time import perf_counter
 from typing import Any
 
 from torch import Tensor
 
 from ._packing import FusedBuffer
-
-
-@dataclass
-class Traffic:
-    """What the collectives of one purpose have carried, and the time they took on this rank."""
-
-    bytes: int = 0
-    seconds: float = 0.0
 
 
 class Communicator:
@@ -31,7 +21,6 @@ class Communicator:
     owns_gradients = False
 
     def __init__(self) -> None:
-        self.traffic: dict[str, Traffic] = {}
         self._buffers: dict[str, FusedBuffer] = {}
 
     def gather_objects(self, value: Any) -> list[Any]:
@@ -69,11 +58,7 @@ class Communicator:
 
     @contextmanager
     def _fused(self, purpose: str, tensors: Sequence[Tensor], symmetric: bool) -> Iterator[Tensor]:
-        start = perf_counter()
         buffer = self._buffers.setdefault(purpose, FusedBuffer())
         flat = buffer.pack(tensors, symmetric)
         yield flat
         buffer.unpack(tensors, symmetric)
-        traffic = self.traffic.setdefault(purpose, Traffic())
-        traffic.bytes += flat.nbytes
-        traffic.seconds += perf_counter() - start

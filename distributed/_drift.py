@@ -49,7 +49,7 @@ class Bystander:
         self._key: str | None = None
 
     def check(self, parameters: Sequence[Tensor]) -> None:
-        """Compare at steps 2, 4, 8 and so on, and raise at the step after, when all have done so."""
+        """Compare at steps 2, 4, 8 and so on, and raise a step later, when all have done so."""
         self._steps += 1
         store = dist.distributed_c10d._get_default_store()
         key, self._key = self._key, None

@@ -17,6 +17,7 @@ class Constants(NamedTuple):
     spike: float
     fade: float
     least_anneal: float
+    scheduled_age: float
     anneal_steps: float
     decay: float
     first_pace: float
@@ -28,8 +29,8 @@ class Constants(NamedTuple):
 
 
 #: A gate's state: its steps so far, its gradient's running norm and slow mean square, the highest
-#: rate that it has had, and its pace.
-TREND = ("count", "level", "square", "peak_rate", "pace")
+#: rate that it has had, its pace, its last rate, and how far it has annealed.
+TREND = ("count", "level", "square", "peak_rate", "pace", "rate", "age")
 
 
 @dataclass(eq=False)
@@ -120,27 +121,32 @@ class _Gates:
         """Advance the trend, and set the size of the step and of the decay, for a rate of one."""
         unit, first, norm = self.unit, self.unit.slots[0], self.norm
         before = unit.trend.unsqueeze(2)
-        count, level, square, peak, pace = before.split(1, 1)
+        count, level, square, peak, pace, last_rate, age = before.split(1, 1)
         count = count + 1
         level = level.where(level > 0, norm)
         kept = torch.minimum(norm, c.spike * level)
         level = level.lerp(kept, 0.1)
         square = square.lerp(kept * kept, (1 / count).clamp_min(1 / c.memory))
-        peak = peak.clamp_min(_rate(first, peak))
+        rate = torch.zeros_like(peak) + _rate(first, peak)
+        peak = torch.maximum(peak, rate)
+        bold = (peak / c.base_rate).clamp_max(1)
+        ages = (count > 1) & ((age < c.scheduled_age) | (rate == last_rate))
+        age = age + ages * bold * bold / c.anneal_steps
 
         floor = (c.first_pace + (count - 1) / c.warm_steps).clamp_max(1)
         floor = floor.where((pace < 1) & (votes > 0), 1)
         cosine = self.cosine.where(floor == 1, common)
         push = 2 * (cosine * cosine.abs() - c.steady * (floor == 1).to(floor))
         pace = pace.clamp_min(floor)
-        raised = torch.where(pace < 1, (pace * (1 + 2 * push)).clamp_max(1), pace + push / 4)
+        raised = torch.where(pace < 1, (pace * (1 + 2 * push)).clamp_max(1), pace + 2 * push)
         pace = torch.where(push > 0, raised, pace / (1 - push))
         pace = pace.clamp_min(floor).clamp_max(c.most_pace)
-        after = torch.cat([count, level, square, peak, pace], 1).where(self.moves, before)
+        after = torch.cat([count, level, square, peak, pace, rate, age], 1).where(
+            self.moves, before
+        )
         unit.trend.copy_(after.squeeze(2))
 
-        bold = (peak / c.base_rate).clamp_max(1)
-        anneal = (1 + bold**2 * (count - 1) / c.anneal_steps).rsqrt().clamp_min(c.least_anneal)
+        anneal = (1 + age).rsqrt().clamp_min(c.least_anneal)
         fade = (c.fade * norm / square.sqrt()).clamp_max(1)
         gain = unit.gain.view(-1, 1, 1)
         if first.square is None:

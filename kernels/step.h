@@ -40,7 +40,7 @@ struct Unit {  // A block, or a parameter that has none.
 
 template <class T>
 struct Trend {
-  T count, level, square, peak_rate, pace;
+  T count, level, square, peak_rate, pace, rate, age;
 };
 
 template <class T>
@@ -54,9 +54,12 @@ struct Verdict {
 };
 
 struct Constants {  // As in `_step.py`.
-  double base_rate, memory, spike, fade, least_anneal, anneal_steps, decay, first_pace, most_pace,
+  double base_rate, memory, spike, fade, least_anneal, scheduled_age, anneal_steps, decay, first_pace, most_pace,
       warm_steps, steady, longest_gap, row_damping;
 };
+
+// A plain row has no zero among its weights and its momentum, so that `apply` need not read those.
+enum Row { kIdle, kLive, kPlain };
 
 template <class T>
 struct Tables {
@@ -69,7 +72,7 @@ struct Tables {
   const T* gain;
   Verdict<T>* verdict;
   Sums<T>* sums;        // For each piece.
-  unsigned char* flag;  // For each row: whether it has any gradient.
+  unsigned char* flag;  // For each row, a Row.
   Constants constants;
 };
 
@@ -96,7 +99,7 @@ FUNCTION void measure(const Tables<T>& t, index_t item) {
       count += g[i] != 0 ? T(1) : T(0);
     }
     const bool any = total(count) > 0;
-    if (LEADER) t.flag[piece.first_flag + row] = any;
+    if (LEADER) t.flag[piece.first_flag + row] = any ? kLive : kIdle;
     if (any) grad += gg, dot += gm, mean += mm, entries += count;
   }
   const Sums<T> sums{total(grad), total(dot), total(mean), total(entries)};
@@ -127,7 +130,7 @@ FUNCTION void follow(Trend<T>& trend, const Constants& c, T own, T common, T vot
   const T cosine = floor == 1 ? own : common;
   const T push = 2 * (cosine * fabs(cosine) - (floor == 1 ? T(c.steady) : 0));
   const T pace = larger(trend.pace, floor);
-  const T raised = pace < 1 ? smaller(pace * (1 + 2 * push), T(1)) : pace + push / 4;
+  const T raised = pace < 1 ? smaller(pace * (1 + 2 * push), T(1)) : pace + 2 * push;
   const T moved = push > 0 ? raised : pace / (1 - push);
   trend.pace = smaller(T(c.most_pace), larger(floor, moved));
 }
@@ -155,6 +158,10 @@ FUNCTION void settle(const Tables<T>& t, index_t item) {
       trend.level += T(0.1) * (kept - trend.level);
       trend.square += larger(1 / T(c.memory), 1 / trend.count) * (kept * kept - trend.square);
       trend.peak_rate = larger(trend.peak_rate, rate_of(slot));
+      const T bold = smaller(T(1), trend.peak_rate / T(c.base_rate));
+      if (trend.count > 1 && (trend.age < T(c.scheduled_age) || trend.rate == rate_of(slot)))
+        trend.age += bold * bold / T(c.anneal_steps);
+      trend.rate = rate_of(slot);
       follow(trend, c, verdict.cosine, cosines, votes);
       verdict.clip = kept / verdict.norm;
       verdict.fresh = larger(T(1 - slot.momentum), 1 / trend.count);
@@ -166,8 +173,7 @@ FUNCTION void settle(const Tables<T>& t, index_t item) {
     Verdict<T>& verdict = t.verdict[gate];
     if (!(verdict.norm > 0)) continue;
     const T bold = smaller(T(1), trend.peak_rate / T(c.base_rate));
-    const T age = bold * bold * (trend.count - 1) / T(c.anneal_steps);
-    const T anneal = larger(T(c.least_anneal), 1 / sqrt(1 + age));
+    const T anneal = larger(T(c.least_anneal), 1 / sqrt(1 + trend.age));
     const T fade = smaller(T(c.fade) * verdict.norm / sqrt(trend.square), T(1));
     const T weakness = sqrt(smaller(levels / unit.gates / trend.level, T(50)));
     const T gain = slot.square ? smaller(t.gain[gate] / bold, T(1)) : t.gain[gate] * weakness;
@@ -194,17 +200,19 @@ FUNCTION void look_ahead(const Tables<T>& t, index_t item) {
     const T *grad = slot.grad + row * slot.columns, *weight = slot.weight + row * slot.columns;
     T* mean = slot.mean + row * slot.columns;
     const bool adam = slot.square;
-    T energy = 0;
-    SUM(i, slot.columns, energy) {
+    T energy = 0, zeros = 0;
+    SUM(i, slot.columns, energy, zeros) {
       const T g = clip * grad[i], blend = mean[i] + fresh * (g - mean[i]);
       const T m = (grad[i] == 0) & (fabs(blend) < stale) ? 0 : blend;
-      mean[i] = m, energy += g * g;
+      mean[i] = m, energy += g * g, zeros += (m == 0) | (weight[i] == 0) ? T(1) : T(0);
       if (adam) work[i] += rate * (g * g - work[i]);
       else work[i] = weight[i] == 0 ? 0 : m + fresh * (g - m);
     }
+    if (total(zeros) == 0 && LEADER) t.flag[piece.first_flag + row - piece.first_row] = kPlain;
     if (!slot.row_square || !slot.visited) continue;
     energy = total(energy);
-    const T kept = pow(T(0.99), t.trend[piece.gate].count - slot.visited[row]);
+    const T gap = t.trend[piece.gate].count - slot.visited[row];
+    const T kept = gap == 1 ? T(0.99) : pow(T(0.99), gap);
     if (LEADER) slot.row_square[row] = kept * slot.row_square[row] + T(0.01) * energy;
   }
 }
@@ -222,7 +230,7 @@ FUNCTION void measure_direction(const Tables<T>& t, index_t item) {
     T* u = slot.result + (piece.first_row + row) * slot.stride;
     if (slot.row_square) {
       const T square = slot.row_square[piece.first_row + row] / usual + T(t.constants.row_damping);
-      const T root = pow(square, T(-slot.row_power));
+      const T root = slot.row_power == 0.5 ? 1 / sqrt(square) : pow(square, T(-slot.row_power));
       EACH(i, slot.columns) u[i] *= root;
     }
     SUM(i, slot.columns, sum) sum += u[i] * u[i];
@@ -267,8 +275,12 @@ FUNCTION void apply(const Tables<T>& t, index_t item) {
         const T unmoved = kept * weight[i];
         weight[i] = (mean[i] == 0) | ((weight[i] == 0) & (grad[i] == 0)) ? unmoved : moved;
       }
+      continue;
+    }
+    const T* u = slot.result + row * slot.stride;
+    if (t.flag[piece.first_flag + row - piece.first_row] == kPlain) {
+      EACH(i, slot.columns) weight[i] = shrunk * weight[i] - scale * u[i];
     } else {
-      const T* u = slot.result + row * slot.stride;
       EACH(i, slot.columns) {
         const T w = weight[i], plain = grad[i] > 0 ? -size : grad[i] < 0 ? size : 0;
         const T moved = shrunk * w - scale * u[i], unmoved = kept * w;

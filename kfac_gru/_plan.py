@@ -150,6 +150,9 @@ class Plan:
             capture = kept.get(module) or kind(module, self.modules[module], recorder, free)
             if capture.sites:
                 self.captures[module] = capture
+        dense = [block for site in self.sites for block in site.blocks if block.kind == "dense"]
+        for block in dense:
+            block.last = block is dense[-1]
 
     def _check_coverage(self) -> None:
         named = [pair for model in self._models for pair in _named_modules(model)]

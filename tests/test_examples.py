@@ -44,6 +44,7 @@ def test_truncated_backprop_resumes(run, tmp_path):
     assert last_number(resumed) < 5  # A GPU does not repeat the last digits.
 
 
+@pytest.mark.frameworks
 @pytest.mark.filterwarnings("ignore")
 def test_lightning(run):
     pytest.importorskip("lightning")

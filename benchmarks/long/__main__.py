@@ -18,6 +18,7 @@ add("--optimizers", nargs="*", default=["kfac"], metavar="NAME")
 add("--identity", action="store_true", help="add the default with identity factors, tuned")
 add("--seeds", type=int, default=3)
 add("--schedule", default="linear")
+add("--tuning-runs", type=int, default=16, help="at most, for each optimizer and task")
 add("--tune-only", action="store_true")
 add("--out", type=Path, default=Path("out/long"), metavar="DIR")
 add("--rivals", type=Path, default=Path(__file__).with_name("rivals.jsonl"), metavar="FILE")
@@ -34,6 +35,7 @@ result = compare(
     device="cpu",
     out=args.out,
     rivals=args.rivals,
+    tuning_runs=args.tuning_runs,
     tune_only=args.tune_only,
     progress=True,
 )

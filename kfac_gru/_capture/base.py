@@ -66,6 +66,9 @@ class Capture(ABC):
         """Return what is to run in the place of a function that the module calls."""
         return self.call if function is self.function else function
 
+    def wants(self, module: nn.Module, args: tuple[Any, ...]) -> bool:
+        return True
+
     def reader(self, module: nn.Module) -> Callable[[Tensor, Tensor], None] | None:
         """Return what reads a call's rows from its input and its output's gradient alone.
 
@@ -135,7 +138,7 @@ class Capture(ABC):
 
 def _unmasked(weight: Tensor | None) -> Tensor | None:
     """Return the parameter behind ``parameter * mask``, and any other weight as it is."""
-    node: Any = None if weight is None else weight.grad_fn
+    node: Any = weight.grad_fn if type(weight) is Tensor else None
     if type(node).__name__ != "MulBackward0":
         return weight
     return next((n.variable for n, _ in node.next_functions if hasattr(n, "variable")), weight)

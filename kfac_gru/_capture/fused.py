@@ -30,6 +30,7 @@ def _direction(call: Pass) -> tuple[Tensor, ...]:
 
 _STAND_INS: dict[Function, Function] = {getattr(torch, n): partial(_stack, n) for n in STOCK}
 _STAND_INS[run_direction] = _direction
+_STOCK_FORWARDS = (nn.GRU.forward, nn.LSTM.forward, nn.RNN.forward)
 
 
 class Fuser:
@@ -39,6 +40,13 @@ class Fuser:
 
     def stand_in(self, function: Function) -> Function:
         return _STAND_INS.get(function, function)
+
+    def wants(self, module: Any, args: tuple[Any, ...]) -> bool:
+        """Leave other devices to torch, and a single time step, which cannot repay the packing."""
+        if type(module).forward not in _STOCK_FORWARDS or not args or type(args[0]) is not Tensor:
+            return True
+        x = args[0]
+        return x.is_cpu and x.dim() > 1 and x.shape[module.batch_first and x.dim() == 3] > 1
 
     def reader(self, module: nn.Module) -> None:
         return None

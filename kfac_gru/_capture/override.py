@@ -29,6 +29,9 @@ class Handler(Protocol):
     def stand_in(self, function: Function) -> Function:
         """Return what is to run in the place of ``function``, which may be itself."""
 
+    def wants(self, module: nn.Module, args: tuple[Any, ...]) -> bool:
+        """Tell whether it may have anything to do in a call with these positional arguments."""
+
     def reader(self, module: nn.Module) -> Function | None:
         """Return what needs only the module's input and its output's gradient, if that will do."""
 
@@ -124,6 +127,8 @@ def _run(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> An
         return override.inner(*args, **kwargs)
     if torch.compiler.is_compiling() and override.tap is not None and len(args) == 1:
         return override.tap(args[0], type(module).forward(module, *args, **kwargs))
+    if not any(handler.wants(module, args) for handler in override.handlers):
+        return override.inner(*args, **kwargs)
     return _run_eagerly(override, args, kwargs)
 
 
@@ -132,7 +137,8 @@ def _run_eagerly(override: _Override, args: tuple[Any, ...], kwargs: dict[str, A
     with ExitStack() as modes:
         if not (torch._C._is_tracing() or torch._C._are_functorch_transforms_active()):
             for handler in override.handlers:
-                modes.enter_context(_Mode(handler))
+                if handler.wants(override.module, args):
+                    modes.enter_context(_Mode(handler))
         return override.inner(*args, **kwargs)
 
 

@@ -219,10 +219,12 @@ class Recorder:
         generator = np.random.default_rng((self.step, site.calls))
         return np.sort(generator.choice(count, wanted, replace=False))
 
-    def sample(self, site: Site, a: Tensor, g: Tensor) -> tuple[Tensor, Tensor, int]:
+    def sample(
+        self, site: Site, a: Tensor, g: Tensor, rows_each: int = 1
+    ) -> tuple[Tensor, Tensor, int]:
         """Pick rows along all but the last dimension of ``g``, and count how many there were."""
         positions = g.shape[:-1]
-        chosen = self.choose(site, positions.numel())
+        chosen = self.choose(site, positions.numel(), rows_each)
         if chosen is None:
             return a.flatten(0, len(positions) - 1), g.flatten(0, -2), positions.numel()
         places = tuple(to_device(part, g) for part in np.unravel_index(chosen, positions))

@@ -63,6 +63,8 @@ class Block:
     gain: Tensor | None = None
     #: What each gate does. With none given, all are plain.
     roles: tuple[Role, ...] = ()
+    #: Whether it is the model's last dense layer, and so taken for its output layer.
+    last: bool = False
 
     @property
     def shape(self) -> tuple[int, int, int]:

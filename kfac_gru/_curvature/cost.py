@@ -8,10 +8,11 @@ import math
 from collections.abc import Sequence
 
 from .._settings import Settings
-from .block import Side, Site
+from .block import Block, Side, Site
 from .factor import Factor
 
 _SMALL = 160  # Up to this width, a call costs more than its arithmetic.
+_LEAST_RANK = 8
 _STEP_OVERHEAD = 5e7  # The operations that fit in the time which even the smallest step takes.
 _ROOT_SHARE, _LONGEST_STRETCH = 0.05, 4
 
@@ -26,16 +27,21 @@ def is_dense(recipe: Settings, width: int, other: int) -> bool:
     return width <= recipe.max_dense and not lopsided
 
 
-def root_rank(recipe: Settings, factor: Factor, rows: int) -> int:
+def root_rank(recipe: Settings, block: Block, factor: Factor, rows: int) -> int:
     """Return the rank of a factor's roots, or zero for whole ones.
 
     Applying a whole root costs ``width / 3N`` of the layer's work, and one of rank ``r`` costs
     ``2r / 3N``. The rank is a power of two, so that batches of varying size seldom change it.
+    A table does no arithmetic of its own, and its root meets all its rows, however few are in use.
     """
     width = factor.shape[1]
-    if not recipe._needs.frugal or len(factor.shape) == 2 or width <= max(_SMALL, rows / 4):
+    if not recipe._needs.frugal or len(factor.shape) == 2:
         return 0
-    return 1 << (max(rows // 16, 8).bit_length() - 1)
+    if block.kind == "embedding" and width > _SMALL / 2 and len(block.weight) > 2 * rows:
+        return _LEAST_RANK
+    if width <= max(_SMALL, rows / 4):
+        return 0
+    return 1 << (max(rows // 16, _LEAST_RANK).bit_length() - 1)
 
 
 def root_interval(recipe: Settings, sites: Sequence[Site], step: int) -> int:

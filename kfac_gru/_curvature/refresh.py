@@ -38,9 +38,9 @@ def refresh(
     jobs: list[_Job] = []
     results: dict[object, Tensor] = {}
     needs: list[tuple[Side, Tensor, list[int], int]] = []
-    for site, block in ((site, block) for site in sites for block in site.blocks):
+    for site, block in ((s, block) for s in sites for block in s.blocks):
         for side, power, damping in _dampings(block, recipe, step):
-            rank = root_rank(recipe, side.factor, site.load)
+            rank = root_rank(recipe, block, side.factor, site.load)
             # π differs from gate to gate. Without it, a shared factor has shared roots.
             key = side if recipe.pi_damping else side.factor
             if key not in results:

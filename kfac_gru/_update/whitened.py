@@ -20,10 +20,14 @@ from .stacks import goes_by_rows
 
 NEEDS = Needs(relative=True, frugal=True, wild_row=20.0, masked=True)
 CAPTURABLE = True
-DEFAULTS = {"momentum": 0.9, "input_damping": 0.1, "gradient_damping": 0.1, "factor_decay": 0.9}
+DEFAULTS = {"momentum": 0.8, "input_damping": 0.01, "gradient_damping": 0.1, "factor_decay": 0.75}
 IGNORED: tuple[str, ...] = ("kl_clip", "pi_damping")
 
-_REACH = 8.0  # A step moves a layer's outputs by about this many times the rate.
+# A step moves a layer's outputs by about this many times the rate. What a hidden layer changes is
+# amplified by the layers and time steps after it.
+_REACH = 3.5
+_TABLE_REACH = 6.0
+_OUTPUT_REACH = 10.0
 _NARROW = 128  # Fewer outputs than this average less noise away, and take smaller steps.
 _BIAS_RATE = 0.3  # A bias is one more input of size 1, which is far more than the others.
 _ADAM_REACH = 2.0  # The same as _REACH, for a matrix whose inputs are not seen.
@@ -32,12 +36,13 @@ _CONSTANTS = Constants(
     memory=1000,  # As with Adam's second beta, steps shrink with the gradient for this long...
     fade=4,  # ...once it is this many times smaller than it used to be.
     spike=2,  # A gradient is clipped at this many times its running norm.
-    least_anneal=0.3,
+    least_anneal=0.1,
+    scheduled_age=3,  # Below half size, steps anneal only while no scheduler moves the rate.
     anneal_steps=math.inf,  # The recipe's.
-    decay=0.2,  # Without it, weights grow as a random walk, and gates saturate.
+    decay=0.15,  # Without it, weights grow as a random walk, and gates saturate.
     first_pace=0.1,  # A model may be trained already: start small, until gradients agree.
     warm_steps=1000,  # Even if they never do, the pace is full after this many steps.
-    steady=0.25,  # Beyond a full pace, the squared cosine must exceed this.
+    steady=0.8,  # Beyond a full pace, the squared cosine must exceed this.
     most_pace=20,
     row_damping=0.01,
     longest_gap=100,  # A row that has had no gradient catches up on this many steps of decay.
@@ -54,7 +59,8 @@ def gain(block: Block) -> Tensor | None:
 
 def _reach(block: Block) -> float:
     outputs = block.gradients.factor.shape[1]
-    return _REACH * math.cbrt(min(1, outputs / _NARROW))
+    reach = _OUTPUT_REACH if block.last else _TABLE_REACH if block.kind == "embedding" else _REACH
+    return reach * math.cbrt(min(1, outputs / _NARROW))
 
 
 def shapes(parameter: Tensor, block: Block | None) -> Shapes:

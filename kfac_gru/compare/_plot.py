@@ -2,6 +2,7 @@
 
 import math
 from pathlib import Path
+from typing import Any
 
 from ._errors import require
 from ._outcomes import Outcome
@@ -22,7 +23,8 @@ def plot_outcomes(outcomes: list[Outcome], path: Path) -> None:
     for panel, axis in zip(panels, ("steps", "seconds"), strict=True):
         for index, (outcome, runs) in enumerate(zip(outcomes, curves, strict=True)):
             label = outcome.optimizer + (" (diverged)" if runs[0].diverged else "")
-            for curve, style in zip(runs, ({"label": label}, {"ls": "--", "lw": 1}), strict=False):
+            styles: list[dict[str, Any]] = [{"label": label}, {"ls": "--", "lw": 1}]
+            for curve, style in zip(runs, styles, strict=False):
                 x = curve.steps if axis == "steps" else [outcome.cost(n) for n in curve.steps]
                 panel.plot(x, curve.losses, color=f"C{index}", **style)
         if any(len(runs) > 1 for runs in curves):

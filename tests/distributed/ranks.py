@@ -5,6 +5,7 @@ import itertools
 import pickle
 import sys
 import warnings
+from collections import Counter
 from contextlib import nullcontext
 from pathlib import Path
 
@@ -226,8 +227,13 @@ def uneven_numbers_of_batches():
             with model.join():
                 loops.run(model, optimizer, batches, shard)
         else:
-            loops.run(model, optimizer, batches, shard)
-            optimizer.join()
+            own = map(loops.batch, batches)
+            while COMM.allreduce((words := next(own, None)) is not None):
+                if words is not None:
+                    shard(model, words.to(DEVICE))
+                optimizer.average_gradients(weight=words is not None)
+                optimizer.step()
+                optimizer.zero_grad()
         optimizer.flush()
         assert_replicas_identical(loops.snapshot(model, optimizer))
     assert "steps: 14" in optimizer.summary()
@@ -334,10 +340,13 @@ def mirrors_and_chunks():
 
 def factors_travel_only_for_roots():
     model, optimizer = build(recipe="natural", inverse_interval=10)
+    group, sent = optimizer._engine.group, Counter()
+    reduce = group._allreduce
+    group._allreduce = lambda why, flat: (sent.update({why: flat.nbytes}), reduce(why, flat))
     loops.run(model, optimizer, STEPS, shard)
     sides = [5, 9, 8, 8, 8, 8, 9, 7, 4]  # The GRU's two A and four G, the head's, the table's G.
     packed = 8 * (sum(n * (n + 1) // 2 for n in sides) + loops.WORDS)
-    assert optimizer._engine.group.traffic["factors"].bytes == 2 * packed
+    assert sent["factors"] == 2 * packed
 
 
 def save_a_checkpoint():

@@ -39,7 +39,8 @@ def test_values_gradients_and_factors_equal_the_oracle(instruction_set, kind):
         case = Case(kind, seed, hidden=hidden, batch=batch)
         optimizer, outputs = case.capture()
         twin, expected, tape = case.oracle()
-        assert paths(optimizer) == {"fused"}
+        one_step = len(case.x) == 1 and "sorted" not in case.form and "variant" not in kind
+        assert paths(optimizer) == {"recompute" if one_step else "fused"}
         assert f"recurrent layers: native {instruction_set}" in optimizer.summary()
         grads = ([p.grad for p in layer.parameters()] for layer in (case.layer, twin))
         for actual, wanted in [*zip(outputs, expected, strict=True), *zip(*grads, strict=True)]:

@@ -74,33 +74,7 @@ def test_a_closure():
     assert_same(model, trained(), tolerance=0)
 
 
-@pytest.mark.filterwarnings("ignore")
-def test_lightning_trains_and_resumes(tmp_path):
-    lightning = pytest.importorskip("lightning")
-
-    class Module(lightning.LightningModule):
-        def __init__(self):
-            super().__init__()
-            self.model = new_model()
-
-        def training_step(self, _):
-            words = loops.batch(self.global_step)
-            return loops.loss_of(self.model(words), words)
-
-        def configure_optimizers(self):
-            return KFAC(self)
-
-    def fit(epochs, **options):
-        quiet = {"logger": False, "enable_progress_bar": False, "enable_checkpointing": False}
-        trainer, module = lightning.Trainer(accelerator="cpu", max_epochs=epochs, **quiet), Module()
-        trainer.fit(module, torch.utils.data.DataLoader(range(15)), **options)
-        trainer.save_checkpoint(tmp_path / "last.ckpt")
-        return module.model
-
-    fit(1)
-    assert_same(fit(2, ckpt_path=tmp_path / "last.ckpt"), trained(), tolerance=0)
-
-
+@pytest.mark.frameworks
 def test_accelerate_with_accumulation():
     accelerator = pytest.importorskip("accelerate").Accelerator(
         cpu=True, gradient_accumulation_steps=2

@@ -1,0 +1,47 @@
+"""The real packages, which ``make frameworks`` installs."""
+
+import sys
+
+import pytest
+import torch
+
+from kfac_gru import KFAC
+
+from ..distributed.launch import launch
+from .jobs import JOBS
+
+pytestmark = pytest.mark.frameworks
+
+
+@pytest.mark.parametrize("name", JOBS)
+def test_it_trains_with_blocks_and_resumes_in_a_new_process(name, tmp_path):
+    for phase in ("start", "resume"):
+        status, output = launch(
+            [sys.executable], "-m", "tests.frameworks.jobs", name, tmp_path, phase
+        )
+        assert status == 0, output
+    whole, resumed = (torch.load(tmp_path / f"{stage}.weights") for stage in ("whole", "resume"))
+    torch.testing.assert_close(resumed, whole, rtol=0, atol=0)
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("mode", ["hooks", "functorch", "ew", "ghost"])
+def test_opacus_is_refused_before_any_weight_moves(mode):
+    from opacus import PrivacyEngine
+
+    model = torch.nn.Sequential(torch.nn.Linear(3, 2))
+    before, data = model[0].weight.clone(), torch.utils.data.DataLoader(torch.randn(8, 3), 4)
+    private, optimizer, *rest = PrivacyEngine().make_private(
+        module=model,
+        optimizer=KFAC(model.parameters()),
+        data_loader=data,
+        noise_multiplier=1.0,
+        max_grad_norm=1.0,
+        poisson_sampling=False,
+        grad_sample_mode=mode,
+    )
+    criterion = rest[0] if mode == "ghost" else torch.nn.CrossEntropyLoss()
+    criterion(private(torch.randn(4, 3)), torch.tensor([0, 1, 0, 1])).backward()
+    with pytest.raises(RuntimeError, match="void the privacy guarantee"):
+        optimizer.step()
+    assert torch.equal(model[0].weight, before)
