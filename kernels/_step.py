@@ -182,7 +182,7 @@ class _Gates:
     def apply(self, c: Constants, direction: Tensor) -> None:
         """Decay the weights, and move them along ``direction``."""
         unit, pruned = self.unit, self.weight == 0
-        still = ~self.rows | (pruned & (self.grad == 0))
+        still = ~self.rows | ((pruned | (self.mean == 0)) & (self.grad == 0))
         if unit.row_square is not None:
             squares = unit.arrange(unit.slots[0], unit.row_square) / self.usual
             direction = direction * (squares + c.row_damping).pow(-unit.row_power)
@@ -190,7 +190,6 @@ class _Gates:
             direction = direction * (self.entries.sqrt() / _norm(direction * self.rows))
             # Whatever holds a weight at zero would undo a step that others had counted on.
             direction = torch.where(pruned, self.grad.sign(), direction.nan_to_num(0, 0, 0))
-        still |= self.mean == 0
         parts = (t.split(self.widths, 2) for t in (self.weight, direction, still, self.rows))
         for slot, weight, u, fixed, rows in zip(unit.slots, *parts, strict=True):
             if slot.grad is None:

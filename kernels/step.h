@@ -273,7 +273,7 @@ FUNCTION void apply(const Tables<T>& t, index_t item) {
       EACH(i, slot.columns) {
         const T moved = shrunk * weight[i] - size * mean[i] / (sqrt(v[i]) + epsilon);
         const T unmoved = kept * weight[i];
-        weight[i] = (mean[i] == 0) | ((weight[i] == 0) & (grad[i] == 0)) ? unmoved : moved;
+        weight[i] = ((mean[i] == 0) | (weight[i] == 0)) & (grad[i] == 0) ? unmoved : moved;
       }
       continue;
     }
@@ -284,7 +284,7 @@ FUNCTION void apply(const Tables<T>& t, index_t item) {
       EACH(i, slot.columns) {
         const T w = weight[i], plain = grad[i] > 0 ? -size : grad[i] < 0 ? size : 0;
         const T moved = shrunk * w - scale * u[i], unmoved = kept * w;
-        weight[i] = w == 0 ? plain : mean[i] == 0 ? unmoved : moved;
+        weight[i] = w == 0 ? plain : (mean[i] == 0) & (grad[i] == 0) ? unmoved : moved;
       }
     }
   }

@@ -22,7 +22,7 @@ SETTINGS = {
 
 def whitener(factor, damping):
     matrix = factor / factor.diag().mean() + damping * torch.eye(len(factor), dtype=factor.dtype)
-    return torch.from_numpy(scipy.linalg.fractional_matrix_power(matrix.numpy(), -0.5))
+    return torch.from_numpy(scipy.linalg.inv(scipy.linalg.sqrtm(matrix.numpy())))
 
 
 class Gate:

@@ -30,7 +30,7 @@ _TABLE_REACH = 6.0
 _OUTPUT_REACH = 10.0
 _NARROW = 128  # Fewer outputs than this average less noise away, and take smaller steps.
 _BIAS_RATE = 0.3  # A bias is one more input of size 1, which is far more than the others.
-_ADAM_REACH = 2.0  # The same as _REACH, for a matrix whose inputs are not seen.
+_ADAM_REACH = 3.0  # The same as _REACH, for a matrix whose inputs are not seen.
 _CONSTANTS = Constants(
     base_rate=0.01,  # A user's lower rate is annealed and limited less, so as not to trail Adam.
     memory=1000,  # As with Adam's second beta, steps shrink with the gradient for this long...
@@ -44,7 +44,7 @@ _CONSTANTS = Constants(
     warm_steps=1000,  # Even if they never do, the pace is full after this many steps.
     steady=0.8,  # Beyond a full pace, the squared cosine must exceed this.
     most_pace=20,
-    row_damping=0.01,
+    row_damping=0.01,  # Added to each row's running square, as a part of the usual one.
     longest_gap=100,  # A row that has had no gradient catches up on this many steps of decay.
 )
 

@@ -3,6 +3,7 @@ import json
 import math
 import sys
 from dataclasses import replace
+from itertools import pairwise
 
 import pytest
 from torch import nn
@@ -50,7 +51,8 @@ def test_seeds_are_paired_and_divergence_is_a_row(tmp_path):
     losses = [[trial["curve"]["losses"] for trial in row["trials"]] for row in (one, same)]
     assert losses[0] == losses[1]
     assert losses[0][0] != losses[0][1]
-    targets = [trial["curve"]["losses"][-1] for trial in adamw["trials"]]
+    curves = [trial["curve"]["losses"] for trial in adamw["trials"]]
+    targets = [min(curve[-1], *map(max, pairwise(curve))) for curve in curves]
     assert [trial["target"] for trial in one["trials"]] == targets
     assert (wild["diverged"], wild["reached"], wild["loss"]) == (2, 0, None)
     assert "diverged 2/2" in str(result)

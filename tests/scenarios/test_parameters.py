@@ -118,7 +118,7 @@ def test_a_large_vocabulary_gets_diagonal_factors_and_the_same_step():
     for words in (loops.WORDS, 50_000):
         model = new_model(dtype=torch.float32)
         model.embed, model.head = nn.Embedding(words, 4), nn.Linear(8, words)
-        before, optimizer = model.embed.weight.detach().clone(), KFAC(model)
+        before, optimizer = model.embed.weight.detach().clone(), KFAC(model, shrinkage=0)
         change = run(model, optimizer, range(1)).embed.weight.detach() - before
         assert not change[loops.WORDS :].any()
         steps[words] = float(change.norm())

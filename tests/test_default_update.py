@@ -1,0 +1,150 @@
+"""The default update against its description in docs/recipes.md, and what it is there for."""
+
+import math
+
+import pytest
+import scipy.linalg
+import torch
+from torch import nn
+
+from kfac_gru import KFAC, Recipe
+
+from . import loops
+from .cases import assert_near
+
+
+def whitener(factor, damping):
+    matrix = factor / factor.diag().mean() + damping * torch.eye(len(factor), dtype=factor.dtype)
+    return torch.from_numpy(scipy.linalg.inv(scipy.linalg.sqrtm(matrix.numpy())))
+
+
+class Gate:
+    """One matrix, with its bias as the last column."""
+
+    def __init__(self, grad):
+        self.mean, self.level = torch.zeros_like(grad), float(grad.norm())
+        self.count = self.square = self.pace = self.age = self.peak = self.rate = 0
+
+    def cosine(self, grad):
+        return float(torch.cosine_similarity(grad.flatten(), self.mean.flatten(), 0, 1e-100))
+
+    def advance(self, grad, common, rate):
+        self.count, norm, own = self.count + 1, float(grad.norm()), self.cosine(grad)
+        kept = min(norm, 2 * self.level)
+        self.level += 0.1 * (kept - self.level)
+        self.square += (kept**2 - self.square) / min(self.count, 1000)
+        self.fade = min(1, 4 * norm / math.sqrt(self.square))
+        fresh, grad = max(0.2, 1 / self.count), grad * kept / norm
+        self.mean = self.mean + fresh * (grad - self.mean)
+        self.ahead = self.mean + fresh * (grad - self.mean)
+
+        self.peak = max(self.peak, rate)
+        if self.count > 1 and (self.age < 3 or rate == self.rate):
+            self.age += min(1, self.peak / 0.01) ** 2 / 5
+        self.rate, self.anneal = rate, max(0.1, (1 + self.age) ** -0.5)
+
+        floor = 1 if self.pace >= 1 else 0.1 + (self.count - 1) / 1000
+        push = 2 * (own * abs(own) - 0.8) if floor == 1 else 2 * common * abs(common)
+        pace = max(self.pace, floor)
+        raised = pace + 2 * push if floor == 1 else min(1, pace * (1 + 2 * push))
+        self.pace = min(20, max(floor, raised if push > 0 else pace / (1 - push)))
+
+
+@pytest.mark.parametrize("kernels", [True, False])
+def test_it_follows_its_description(kernels):
+    gru, head = nn.GRU(3, 4).double(), nn.Linear(4, 2).double()
+    model = nn.ModuleDict({"gru": gru, "head": head})
+    optimizer = KFAC(model, factor_interval=1, inverse_interval=1, anneal_steps=5, kernels=kernels)
+
+    def matrices(read):
+        found = {"head": torch.column_stack([read(head.weight), read(head.bias)])}
+        w, r, bias_w, bias_r = map(read, gru.parameters())
+        for side, pair in (("W", (w, bias_w)), ("R", (r, bias_r))):
+            gates = zip("rih", torch.column_stack(pair).split(4), strict=True)
+            found |= {f"gru.l0.{side}{name}": matrix for name, matrix in gates}
+        return found
+
+    x, dy = torch.randn(5, 6, 3).double() + 1, torch.randn(5, 6, 2).double()
+    gates, paces = {}, []
+    # A reversal, a spike, a lull, then a steady gradient under a rate that falls and then stays.
+    for step, scale in enumerate([1, -1, 100, 1, 0.01, *[1] * 30]):
+        rate = optimizer.param_groups[0]["lr"] = 0.008 / min(1 + step, 28)
+        head(gru(x)[0]).backward(dy * scale)
+        before, grads = matrices(torch.detach), matrices(lambda p: p.grad)
+        optimizer.step()
+        optimizer.zero_grad()
+        gates = gates or {name: Gate(grad) for name, grad in grads.items()}
+        common = sum(gates[name].cosine(grad) for name, grad in grads.items()) / len(gates)
+        for name, gate in gates.items():
+            gate.advance(grads[name], common, rate)
+        for name, (a, g) in optimizer.factors().items():
+            gate = gates[name]
+            levels = [other.level for key, other in gates.items() if key[:-1] == name[:-1]]
+            weakness = min(50, sum(levels) / len(levels) / gate.level) ** 0.5
+            gain = (10 if name == "head" else 3.5) * (len(g) / 128) ** (1 / 3) / a.trace() ** 0.5
+            u = whitener(g, 0.1) @ gate.ahead @ whitener(a, 0.01)
+            u *= (
+                rate
+                * gain
+                * weakness
+                * gate.pace
+                * gate.anneal
+                * gate.fade
+                / u.square().mean() ** 0.5
+            )
+            expected = before[name].clone()
+            expected[:, :-1] /= 1 + rate * 0.15 * gate.anneal * min(1, gate.pace)
+            expected[:, :-1] -= u[:, :-1]
+            expected[:, -1] -= 0.3 * u[:, -1]
+            moved = matrices(torch.detach)[name]
+            assert_near(moved - before[name], expected - before[name], 1e-8, name)
+        paces.append(gates["head"].pace)
+    assert min(paces) < 0.2 < 2 < max(paces)
+    assert 3 < gates["head"].age < 34 * 0.64 / 5
+
+
+def test_noise_alone_never_brings_full_steps():
+    def pace(signal):
+        layer = nn.Linear(20, 20)
+        optimizer = KFAC(layer)
+        for _ in range(30):
+            x = torch.randn(64, 20)
+            nn.functional.mse_loss(
+                layer(x), layer(x).detach() + torch.randn(64, 20) + signal * x
+            ).backward()
+            optimizer.step()
+            optimizer.zero_grad()
+        return optimizer.state[layer.weight]["trend"][0, 4]
+
+    assert pace(0) < 0.2
+    assert pace(1) >= 1
+
+
+def test_weights_that_follow_noise_stay_bounded():
+    def spread(shrinkage):
+        torch.manual_seed(0)
+        layer = nn.Linear(4, 4)
+        optimizer = KFAC(layer, 1.0, shrinkage=shrinkage, anneal_steps=None)
+        for _ in range(300):
+            layer(torch.randn(8, 4)).backward(torch.randn(8, 4))
+            optimizer.step()
+            optimizer.zero_grad()
+        return layer.weight.std()
+
+    assert spread(1) < spread(0) / 2
+
+
+@pytest.mark.parametrize("rate", [1e-3, 3e-4])
+def test_at_adams_own_rate_it_is_ahead_of_adam(rate):
+    def score(build):
+        model = loops.new_model(dtype=torch.float32)
+        return loops.score(loops.run(model, build(model.parameters(), rate), range(100)))
+
+    assert score(KFAC) < score(torch.optim.Adam)
+
+
+@pytest.mark.parametrize("update", ["adaptive", "normalized", "natural"])
+def test_an_older_rule_keeps_the_defaults_that_it_was_released_with(update):
+    recipe = KFAC(loops.Model(), update=update).recipe
+    assert recipe == Recipe(update=update) == Recipe.preset("default", update=update)
+    assert (recipe.momentum, recipe.gradient_damping, recipe.factor_decay) == (0.78, 0.01, 0.75)
