@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -77,7 +78,7 @@ def check(
     blocks = {p: b for site in plan.sites for b in site.blocks for p in (b.weight, b.bias)}
     problems = {}
     for parameter in plan.parameters:
-        entry = {name: torch.as_tensor(value) for name, value in saved.get(parameter, {}).items()}
+        entry = _tensors(saved.get(parameter, {}))
         name, block = plan.names[parameter], blocks.get(parameter)
         if problem := _problem(name, parameter, block, recipe, steps, entry):
             problems[parameter] = problem
@@ -121,14 +122,16 @@ def _problem(
 
 def restore(entry: Mapping[str, Any], parameter: Tensor, copy: bool) -> Entry:
     """Give stored values the device of ``parameter``, and a type of at least float32."""
-    return {
-        name: torch.as_tensor(value).to(
-            "cpu" if name in ("status", "shape") else parameter.device,
-            _dtype(name, parameter),
-            copy=copy,
-        )
-        for name, value in entry.items()
-    }
+    restored = dict(entry)
+    for name, value in _tensors(entry).items():
+        device = "cpu" if name in ("status", "shape") else parameter.device
+        restored[name] = value.to(device, _dtype(name, parameter), copy=copy)
+    return restored
+
+
+def _tensors(entry: Mapping[str, Any]) -> Entry:
+    """Leave out whatever else a wrapper of the optimizer keeps in its state."""
+    return {n: torch.as_tensor(v) for n, v in entry.items() if isinstance(v, Tensor | np.ndarray)}
 
 
 def _dtype(name: str, parameter: Tensor) -> torch.dtype:

@@ -7,7 +7,6 @@ the next step, and the engine then reads everything anew.
 
 from collections.abc import Callable, Sequence
 from dataclasses import fields
-from operator import is_
 from typing import Any
 
 from torch import Tensor
@@ -27,7 +26,13 @@ def _parameters(groups: Groups) -> list[Any]:
 
 
 def _values(state: State, parameters: Sequence[Tensor]) -> list[Tensor]:
-    return [value for parameter in parameters for value in state.get(parameter, {}).values()]
+    entries = (state.get(parameter, {}) for parameter in parameters)
+    return [value for entry in entries for value in entry.values() if isinstance(value, Tensor)]
+
+
+def _places(values: list[Tensor]) -> list[tuple[int, int]]:
+    """Identify tensors and their memory, which ``.data =`` replaces under a kernel's pointers."""
+    return [(id(value), value.data_ptr()) for value in values]
 
 
 class Store:
@@ -35,7 +40,8 @@ class Store:
 
     def __init__(self, engine: Engine, steps: bool) -> None:
         self._engine, self._steps = engine, steps
-        self._values: list[Tensor] = []
+        self._values: list[Tensor] = []  # Held so that no other tensor can take their identities.
+        self._places: list[tuple[int, int]] = []
         self._header: dict[str, Any] = {}
         self._revision = -1
         self._recipe = ""
@@ -44,7 +50,7 @@ class Store:
         """Follow any change since the last :meth:`push`. Collective if the groups have changed."""
         engine, parameters = self._engine, _parameters(groups)
         values, stored = _values(state, parameters), groups[0].get("kfac", self._header)
-        untouched = len(values) == len(self._values) and all(map(is_, values, self._values))
+        untouched = _places(values) == self._places
         fits = engine.plan.fits(parameters)
         if fits and untouched and stored == self._header:
             return
@@ -72,6 +78,7 @@ class Store:
             layout.write(engine.plan, engine.recipe, self._steps, state)
             self._revision = engine.revision
         self._values = _values(state, engine.plan.parameters)
+        self._places = _places(self._values)
         clock = engine.recorder.step, engine.next_factors, engine.next_roots, engine.guard.skipped
         self._header = header.Header(header.VERSION, self._recipe, *clock)._asdict()
         for group in groups:

@@ -89,11 +89,15 @@ def test_generic_code_resumes_it_bit_for_bit(transfer, recipe, tmp_path):
     assert_same(run(twin, resumed, range(7, 12)), run(model, optimizer, range(7, 12)), 0)
 
 
-def test_state_that_is_moved_between_backward_and_step():
+@pytest.mark.parametrize("in_place", [False, True])
+def test_state_that_is_moved_between_backward_and_step(in_place):
     def move(model, words):
         loops.backward(model, words)
         for parameter, entry in optimizer.state.items():
-            optimizer.state[parameter] = {name: value.clone() for name, value in entry.items()}
+            copies = {name: value.clone() for name, value in entry.items() if name != "note"}
+            for name, value in copies.items() if in_place else ():
+                entry[name].data = value
+            optimizer.state[parameter] = entry if in_place else copies | {"note": "a wrapper's"}
 
     model = new_model()
     optimizer = KFAC(model)
