@@ -34,8 +34,9 @@ class Controls:
 
     def _pull(self) -> Engine:
         """Return the engine, once it follows the groups, their state and any DDP wrapper."""
-        engine = self._engine
+        engine, plan = self._engine, self._engine.plan
         self._store.pull(self.state, self.param_groups)
+        engine.late |= engine.plan is not plan
         if not engine.ranks.settled and engine.ranks.settle(self, engine.plan):  # type: ignore[arg-type]
             self._join_wrapper()
         return engine

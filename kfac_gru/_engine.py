@@ -37,6 +37,7 @@ class Engine:
         next_factors, next_roots: the steps at which each is next due.
         revision: counts the changes to the plan, the factors and the roots.
         graphed: whether a step has been captured in a CUDA graph, whose replays are not seen here.
+        late: whether this step's plan may have come after its forward pass.
         workspace: whatever the rule keeps between steps and can build again.
         seconds: this rank's time in each stage.
     """
@@ -60,7 +61,7 @@ class Engine:
         self.recorder, self.watcher, self.guard = Recorder(recipe, capture), Watcher(), Guard()
         self.kernels, self.scaler, self.loss_terms = kernels, scaler, loss_terms
         self.next_factors = self.next_roots = self.revision = 0
-        self.graphed = False
+        self.graphed = self.late = False
         self.workspace: dict[str, Any] = {}
         self.seconds = {"factors": 0.0, "roots": 0.0}
         self._watched: list[Site] = []
@@ -122,7 +123,7 @@ class Engine:
             return self._begin(scale, None if self.group.owns_gradients else overflow, wait)
         finally:
             self.recorder.clear()
-            self.ranks.share = None
+            self.ranks.share, self.late = None, False
             self.arm()
 
     def _begin(self, scale: Tensor | None, overflow: Tensor | None, wait: bool) -> Checked | None:
@@ -151,7 +152,7 @@ class Engine:
                 self.next_factors = step + int(self.recipe._at("factor_interval", step))
             new = [site for site in read if not site.load]
             self._fold(read, checked, terms, scale)
-            if factors_due:
+            if factors_due and not self.late:
                 self._warn_of_unseen([site for site in new if not site.load], checked.raw)
             if roots_due or any(site.load for site in new):
                 self._refresh()

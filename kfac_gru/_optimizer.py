@@ -166,7 +166,7 @@ class KFAC(Controls, Optimizer):
 
         def check(_: Optimizer, saved: dict[str, Any]) -> dict[str, Any]:
             if not all("lr" in group for group in saved.get("param_groups", [{}])):
-                raise ValueError("this state has no groups with a rate: is it a Preconditioner's?")
+                raise ValueError("this state has no rates: is it a model's, or a Preconditioner's?")
             prepared.append(self._store.prepare(saved, self.param_groups))
             groups = [{"maximize": False} | group for group in saved["param_groups"]]
             for group in groups:

@@ -39,7 +39,9 @@ class Scope:
         exclude = (exclude,) if isinstance(exclude, Exclusion) else tuple(exclude)
         exclude = tuple(_unwrap(item) if isinstance(item, nn.Module) else item for item in exclude)
         model = None if model is None else _unwrap(model)
-        return Scope(model, exclude, model is None or not any(map(capture_type, model.modules())))
+        modules = () if model is None else model.modules()
+        has_layers = any(capture_type(m) or isinstance(m, torch.jit.ScriptModule) for m in modules)
+        return Scope(model, exclude, not has_layers)
 
 
 @dataclass
@@ -113,13 +115,14 @@ class Plan:
             if isinstance(module, nn.DataParallel):
                 raise TypeError("nn.DataParallel hides its replicas: use DistributedDataParallel")
             for name, parameter in module.named_parameters(path, recurse=False):
-                if nn.parameter.is_lazy(parameter):
-                    raise ValueError(f"{name} is lazy: run one forward pass before the optimizer")
                 self.names.setdefault(parameter, name)
                 self.reasons.setdefault(parameter, _reason(module, name, parameter in excluded))
-        free = {p for p in self.names if p not in excluded and p.numel()}
         for tensor in self.parameters:
-            name = self.names.setdefault(tensor, f"(parameter {len(self.names)})")
+            self.names.setdefault(tensor, f"(parameter {len(self.names)})")
+        for tensor, name in self.names.items():
+            if nn.parameter.is_lazy(tensor):
+                raise ValueError(f"{name} is lazy: run one forward pass before the optimizer")
+        for tensor, name in ((tensor, self.names[tensor]) for tensor in self.parameters):
             if tensor.is_complex():
                 raise TypeError(f"{name} is complex; store it as real pairs")
             if hasattr(tensor, "device_mesh") or hasattr(tensor, "_fsdp_flattened"):
@@ -127,7 +130,7 @@ class Plan:
                     f"{name} is sharded (FSDP or tensor parallelism), but K-FAC needs whole "
                     "matrices on every rank: use DistributedDataParallel, or comm= with MPI"
                 )
-        return free
+        return {p for p in self.names if p not in excluded and p.numel()}
 
     def _declare(self, free: set[Tensor], last: "Plan", recorder: Recorder) -> None:
         layers = [module for module in self.modules if capture_type(module)]

@@ -17,6 +17,7 @@ from . import library
 #: Called after backward with the input rows and the reserve, which then holds the gate gradients.
 Observer = Callable[[Tensor, Tensor], None]
 
+DTYPES = (torch.float32, torch.float64)
 _GRADIENTS = tuple(f"d_{name}" for name in Weights._fields)
 _COUNTS = (
     "reset_after update_first flip_z is_double reverse steps rows input hidden state kept keeps"
@@ -64,7 +65,7 @@ def _is_plain(tensor: Tensor, dtype: torch.dtype) -> bool:
 def serves(x: Tensor, others: Iterable[Tensor | None]) -> bool:
     """Tell whether the kernels cover a call, which otherwise belongs to torch."""
     return (
-        x.dtype in (torch.float32, torch.float64)
+        x.dtype in DTYPES
         and all(t is None or (_is_plain(t, x.dtype) and t.numel()) for t in (x, *others))
         and not torch.is_autocast_enabled("cpu")
         and not torch._C._len_torch_dispatch_stack()

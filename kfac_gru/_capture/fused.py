@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from ..kernels._cell import STOCK
 from ..kernels._stack import Pass, Stack, run_direction
 from ..kernels.cpu import library
-from ..kernels.cpu.sweep import serves
+from ..kernels.cpu.sweep import DTYPES, serves
 from . import override
 from .override import Function
 
@@ -63,7 +63,8 @@ def is_recurrent(module: nn.Module) -> bool:
 def describe(modules: Iterable[nn.Module]) -> str:
     """Say what runs the recurrent layers among ``modules``."""
     fused = any(
-        isinstance(handler, Fuser) and next(module.parameters()).is_cpu
+        isinstance(handler, Fuser)
+        and all(p.is_cpu and p.dtype in DTYPES for p in module.parameters())
         for module in filter(is_recurrent, modules)
         for handler in override.handlers(module)
     )

@@ -18,6 +18,7 @@ from .recorder import Tensors
 from .sweep import Sample, Sweep
 
 Rows = dict[str, Tensor]
+_PIECE_ROWS, _PIECE_VALUES = 256, 2**17
 
 
 class Kind(NamedTuple):
@@ -80,10 +81,13 @@ class RecurrentCapture(Capture):
     def _read_reserve(
         self, site: Site, sizes: list[int], widths: dict[str, int], x: Tensor, reserve: Tensor
     ) -> None:
-        sample = self._sample(site, sizes, x)
-        parts = sample.of_rows(reserve).unsqueeze(1).split(list(widths.values()), 2)
-        rows = dict(zip(widths, parts, strict=True), x=sample.of_rows(x).unsqueeze(1))
-        site.add(self.kind.from_reserve(rows), len(x), "fused")
+        chosen = self._sample(site, sizes, x).rows
+        chosen = torch.arange(len(x), device=x.device) if chosen is None else chosen
+        # This is the peak of a step's memory, so the copies are made a piece at a time.
+        for piece in chosen.split(max(_PIECE_ROWS, _PIECE_VALUES // reserve.shape[1])):
+            parts = reserve[piece].unsqueeze(1).split(list(widths.values()), 2)
+            rows = dict(zip(widths, parts, strict=True), x=x[piece].unsqueeze(1))
+            site.add(self.kind.from_reserve(rows), len(x) * len(piece) / len(chosen), "fused")
 
     def _sample(self, site: Site, sizes: list[int], like: Tensor) -> Sample:
         return Sample(sizes, self.recorder.choose(site, sizes[0], sum(sizes) / sizes[0]), like)

@@ -130,13 +130,13 @@ class Site:
     layer: str
     blocks: list[Block] = field(default_factory=list)
     factors: dict[str, Factor] = field(default_factory=dict)
-    rows: int = 0
+    rows: float = 0
     calls: int = 0
     path: str = ""
     pending: bool = True
     load: int = 0
 
-    def add(self, rows: dict[str, Tensor], total: int, path: str) -> None:
+    def add(self, rows: dict[str, Tensor], total: float, path: str) -> None:
         """Add a sample that stands for ``total`` rows."""
         for key, factor in self.factors.items():
             factor.add(rows[key], total / len(rows[key]), self.blocks[0].weight)

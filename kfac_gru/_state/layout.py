@@ -52,7 +52,8 @@ def write(plan: Plan, recipe: Recipe, steps: bool, state: State) -> None:
     ``torch.distributed.checkpoint`` learns what to load. ``steps`` adds the rule's tensors.
     """
     blocks = {block.weight: (site, block) for site in plan.sites for block in site.blocks}
-    held_by = owners((block for _, block in blocks.values()), set(plan.parameters))
+    trained = {parameter for parameter in plan.parameters if parameter.requires_grad}
+    held_by = owners((block for _, block in blocks.values()), trained)
     for parameter in plan.parameters:
         entry = state[parameter]
         if "shape" not in entry:

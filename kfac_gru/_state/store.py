@@ -6,7 +6,7 @@ the next step, and the engine then reads everything anew.
 """
 
 from collections.abc import Callable, Sequence
-from dataclasses import fields
+from dataclasses import fields, replace
 from typing import Any
 
 from torch import Tensor
@@ -33,6 +33,13 @@ def _values(state: State, parameters: Sequence[Tensor]) -> list[Tensor]:
 def _places(values: list[Tensor]) -> list[tuple[int, int]]:
     """Identify tensors and their memory, which ``.data =`` replaces under a kernel's pointers."""
     return [(id(value), value.data_ptr()) for value in values]
+
+
+def _has_no_blocks(saved: dict[str, Any]) -> bool:
+    if "kfac" in saved:
+        return not saved["kfac"]["factors"]
+    keys = {key for entry in saved["state"].values() for key in entry}
+    return "mean" in keys and "status" not in keys
 
 
 class Store:
@@ -98,7 +105,11 @@ class Store:
         stored = groups[0].get("kfac") if groups else None
         head = header.parse(migration.header(old) if isinstance(old, dict) else stored)
         recipe = header.decode(head.recipe, engine.recipe)
-        plan = engine.plan.revised(parameters, engine.recorder, recipe)
+        plan = engine.plan
+        if plan.scope.search and plan.scope.model is not None and _has_no_blocks(saved):
+            # Formats 1 and 2 found no layers behind a container of parameters.
+            plan = Plan(replace(plan.scope, search=False))
+        plan = plan.revised(parameters, engine.recorder, recipe)
         keys = _parameters(groups)
         if groups and len(keys) != len(parameters):
             raise ValueError(

@@ -82,7 +82,7 @@ class Rule(Protocol):
 
 def owners(blocks: Iterable[Block], trained: Container[Tensor]) -> dict[Tensor, Block]:
     """Map weights and biases to their blocks. A bias has none unless its weight is trained."""
-    blocks = [block for block in blocks if block.weight.requires_grad and block.weight in trained]
+    blocks = [block for block in blocks if block.weight in trained]
     return {p: block for block in blocks for p in (block.weight, block.bias) if p is not None}
 
 

@@ -24,14 +24,13 @@ def take(step: Step, state: State, constants: Constants, build: Builder) -> None
     parameters = [p for p in step.groups if (p.requires_grad or p in grads) and p.numel()]
     stepper = step.workspace.get("stepper")
     # A sparse gradient is known only once it has come.
-    sparse = {p for p, grad in grads.items() if grad.is_sparse} | step.workspace.get(
-        "sparse", set()
-    )
-    key = [(id(p), p.dtype, p.device, p.shape, p.is_contiguous()) for p in parameters]
-    key += [len(sparse), *forms(step.every_block)]  # type: ignore[list-item]
+    sparse = step.workspace.setdefault("sparse", set())
+    sparse.update(p for p, grad in grads.items() if grad.is_sparse)
+    layouts = [(id(p), p.dtype, p.device, p.shape, p.is_contiguous()) for p in parameters]
+    key = layouts, len(sparse), forms(step.every_block)
     if stepper is None or step.workspace["key"] != key:
         stepper = _Stepper(step, state, constants, build, parameters, sparse)
-        step.workspace.update(stepper=stepper, key=key, sparse=sparse)
+        step.workspace.update(stepper=stepper, key=key)
     stepper.take(step)
 
 
@@ -46,7 +45,7 @@ class _Stepper:
         sparse: set[Tensor],
     ) -> None:
         self._constants = constants
-        held_by = owners(step.every_block, step.groups)
+        held_by = owners(step.every_block, set(parameters))
         self._blocks: dict[Unit, Block] = {}
         self._gains: dict[Unit, Tensor | None] = {}
         self._units: list[Unit] = []
@@ -74,6 +73,7 @@ class _Stepper:
             for slot in unit.slots:
                 slot.grad, slot.momentum = grads.get(slot.weight), momentum
                 if slot.grad is not None:
+                    _require_same_shape(slot.weight, slot.grad)
                     group = step.groups[slot.weight]
                     slot.rate, slot.weight_decay = group["lr"], group["weight_decay"]
         for unit, block in self._blocks.items():
@@ -150,6 +150,14 @@ def _products(step: Step, plain: Matrices) -> Matrices:
         whitened = right.multiply(matrices[..., :width], left=False)
         results[block] = torch.cat([whitened, matrices[..., width:]], 2)
     return results
+
+
+def _require_same_shape(weight: Tensor, grad: Tensor) -> None:
+    if grad.shape != weight.shape:
+        raise RuntimeError(
+            f"a parameter of shape {list(weight.shape)} has a gradient of shape "
+            f"{list(grad.shape)}: resize parameters between steps, after zero_grad()"
+        )
 
 
 def _is_table(unit: Unit) -> bool:

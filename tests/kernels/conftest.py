@@ -1,8 +1,11 @@
 import ctypes
+import shutil
 
 import pytest
 
 from kfac_gru.kernels.cpu import library
+
+from . import host
 
 
 def pytest_generate_tests(metafunc):
@@ -21,3 +24,19 @@ def instruction_set(request, monkeypatch):
 @pytest.fixture(scope="session")
 def build_folder(tmp_path_factory):
     return tmp_path_factory.mktemp("host")
+
+
+@pytest.fixture
+def use_kernels(device, monkeypatch, build_folder):
+    """A function that switches from the twins to the CUDA sources, and returns their device."""
+    if device == "cuda":
+        pytest.importorskip("cupy")
+    elif not shutil.which("c++"):
+        pytest.skip("the host build needs a C++ compiler")
+
+    def switch():
+        if device == "cpu":
+            host.install(monkeypatch, build_folder)
+        return device
+
+    return switch

@@ -1,7 +1,6 @@
 """The CUDA kernels against their torch twins: on a GPU, and everywhere through a host build."""
 
 import ctypes
-import shutil
 import sys
 from importlib import metadata
 from pathlib import Path
@@ -14,25 +13,8 @@ from kfac_gru.kernels.cuda import launch as _launch
 
 from ..cases import Case, assert_factors, assert_near, paths
 from ..fake_cudnn import FakeCudnn, as_bytes
-from . import host
 
 pytestmark = pytest.mark.filterwarnings("error:the CUDA kernel")
-
-
-@pytest.fixture
-def use_kernels(device, monkeypatch, build_folder):
-    """A function that switches from the twins to the kernels, and returns their device."""
-    if device == "cuda":
-        pytest.importorskip("cupy")
-    elif not shutil.which("c++"):
-        pytest.skip("the host build needs a C++ compiler")
-
-    def switch():
-        if device == "cpu":
-            host.install(monkeypatch, build_folder)
-        return device
-
-    return switch
 
 
 @pytest.mark.parametrize("dtype", _launch.DTYPES)

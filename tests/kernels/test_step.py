@@ -1,7 +1,6 @@
 """The native step, on the CPU and as CUDA source, against its torch twin."""
 
 import copy
-import shutil
 
 import pytest
 import torch
@@ -12,7 +11,6 @@ from kfac_gru.kernels import _trial
 from kfac_gru.kernels.cuda import launch
 
 from ..loops import assert_same
-from . import host
 
 
 class Everything(nn.Module):
@@ -91,14 +89,8 @@ def test_the_cpu_step_in_float32_does_not_depend_on_the_threads(instruction_set)
 
 
 @pytest.fixture
-def cuda_source(device, monkeypatch, build_folder):
-    if device == "cuda":
-        pytest.importorskip("cupy")
-    elif not shutil.which("c++"):
-        pytest.skip("the host build needs a C++ compiler")
-    else:
-        host.install(monkeypatch, build_folder)
-    return device
+def cuda_source(use_kernels):
+    return use_kernels()
 
 
 @pytest.mark.filterwarnings("error")

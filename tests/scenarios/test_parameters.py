@@ -178,3 +178,28 @@ def test_attention_trains_whole():
     (layer(torch.randn(5, 3, 8)) - torch.randn(5, 3, 8)).square().mean().backward()
     optimizer.step()
     assert moved(layer, before) == dict(layer.named_parameters()).keys()
+
+
+def test_a_weight_that_is_frozen_between_backward_and_step_keeps_its_state():
+    def backward(model, words):
+        loops.backward(model.requires_grad_(True), words)
+        model.gru.requires_grad_(False)
+
+    model = new_model()
+    optimizer = KFAC(model)
+    run(model, optimizer, range(5))
+    run(model, optimizer, range(5, 8), backward)
+    assert optimizer.state[model.gru.weight_hh_l0]["trend"][:, 0].tolist() == [8] * 3
+    KFAC(model).load_state_dict(optimizer.state_dict())
+
+
+def test_a_vocabulary_that_grows_in_place():
+    model = new_model()
+    optimizer = KFAC(model)
+    loops.backward(run(model, optimizer, range(5)), loops.batch(5))
+    model.embed.weight.data = torch.cat([model.embed.weight.data, torch.ones(2, 4)])
+    with pytest.raises(RuntimeError, match="resize parameters between steps"):
+        optimizer.step()
+    optimizer.zero_grad()
+    assert_learns(run(model, optimizer, range(5, 80)))
+    assert optimizer.factors()["embed"].A.shape == (loops.WORDS + 2,)

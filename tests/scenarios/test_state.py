@@ -206,3 +206,17 @@ def test_the_users_random_streams_are_untouched():
     before = streams()
     run(model, KFAC(model, sample_rows=8))
     assert streams() == before
+
+
+def test_format_2_of_a_container_goes_on_without_blocks():
+    """That release gave such parameters the Adam-style update, where this one finds their layers."""
+    stored = torch.load(Path(__file__).parents[1] / "data/checkpoint-v2.pt")["default"]["optimizer"]
+    empty = {"factors": {}, "roots": {}, "gains": {}, "rooted": [], "step": 0}
+    state = stored | {"state": {}, "kfac": stored["kfac"] | empty}
+    model = new_model()
+    for steps in (range(10), range(10, 30)):
+        optimizer = KFAC(nn.ParameterList(model.parameters()))
+        optimizer.load_state_dict(state)
+        run(model, optimizer, steps)
+        state = optimizer.state_dict()
+    assert_same(model, trained(update="adaptive", exclude=nn.Module), tolerance=0)
