@@ -158,5 +158,6 @@ def read(plan: Plan, state: State) -> None:
                     side.factor.average, side.factor.seen = entry[letter], entry[f"{letter}_seen"]
             if load:
                 site.pending, site.load = bool(pending), load
-        if any(b.inputs.factor.average is None and b.weight.requires_grad for b in site.blocks):
+        trained = [b for b in site.blocks if b.weight in state and b.weight.requires_grad]
+        if any(block.inputs.factor.average is None for block in trained):
             site.pending = True  # One weight of this layer is new.

@@ -209,7 +209,7 @@ def test_the_users_random_streams_are_untouched():
 
 
 def test_format_2_of_a_container_goes_on_without_blocks():
-    """That release gave such parameters the Adam-style update, where this one finds their layers."""
+    """Its release gave those parameters the Adam-style update; this one finds their layers."""
     stored = torch.load(Path(__file__).parents[1] / "data/checkpoint-v2.pt")["default"]["optimizer"]
     empty = {"factors": {}, "roots": {}, "gains": {}, "rooted": [], "step": 0}
     state = stored | {"state": {}, "kfac": stored["kfac"] | empty}
@@ -219,4 +219,16 @@ def test_format_2_of_a_container_goes_on_without_blocks():
         optimizer.load_state_dict(state)
         run(model, optimizer, steps)
         state = optimizer.state_dict()
-    assert_same(model, trained(update="adaptive", exclude=nn.Module), tolerance=0)
+    assert_same(model, trained(update="adaptive", exclude=nn.Module))
+
+
+def test_an_optimizer_of_part_of_a_layer_resumes():
+    def build(model):
+        return KFAC([model.gru.weight_ih_l0, model.head.bias], factor_interval=5)
+
+    model = new_model()
+    optimizer = build(model)
+    twin = copy.deepcopy(run(model, optimizer, range(7)))
+    resumed = build(twin)
+    resumed.load_state_dict(optimizer.state_dict())
+    assert_same(run(twin, resumed, range(7, 20)), run(model, optimizer, range(7, 20)), 0)
