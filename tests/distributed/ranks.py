@@ -68,7 +68,9 @@ def assert_matches(model, expected):
 def every_recipe_and_placement():
     for recipe in loops.RECIPES:
         expected = alone(recipe=recipe)
-        for placement, share in itertools.product(["all", "layer", "root"], [False, True]):
+        ways = itertools.product(["all", "layer", "root"], [False, True])
+        # Placement is the same code under both back ends, so DDP tries only two of the ways.
+        for placement, share in list(ways)[:: 1 if BACKEND == "mpi" else 3]:
             model, optimizer = build(
                 recipe=recipe, placement=placement, share_preconditioning=share
             )
