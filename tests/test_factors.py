@@ -31,7 +31,7 @@ def test_watched_layer_computes_what_the_stock_one_does(kind, seed, dtype):
     case = Case(kind, seed).to("cpu", dtype)
     y, finals = case.forward()
     stock = torch.autograd.grad(case.loss(y, finals), list(case.layer.parameters()))
-    optimizer, outputs = case.capture()
+    optimizer, outputs = case.capture(kernels=False)
     grads = [p.grad for p in case.layer.parameters()]
     for actual, wanted in zip([*outputs, *grads], [y, *finals, *stock], strict=True):
         assert_near(actual, wanted, 30 * torch.finfo(dtype).eps)
@@ -112,7 +112,7 @@ def test_a_watched_stack_on_cudnn_computes_what_the_stock_one_does(layer, bias):
     stock = layer(x)
     optimizer = KFAC(layer)
     torch.testing.assert_close(layer(x), stock)
-    assert optimizer.factors() == {}
+    assert "recurrent layers: torch" in optimizer.summary()
 
 
 @pytest.mark.gpu

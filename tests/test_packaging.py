@@ -38,7 +38,11 @@ def test_it_installs_and_runs(source, tmp_path):
     target, package = tmp_path / "site", f"git+{ROOT.as_uri()}"
     if source == "wheel":
         subprocess.run(["git", "clone", "--quiet", ROOT, tmp_path / "clone"], check=True)
-        python("-m", "build", "--no-isolation", "--outdir", tmp_path, tmp_path / "clone")
+        compiler = tmp_path / "unoptimized"  # Three optimized builds would take a minute.
+        compiler.write_text('#!/bin/sh\nexec c++ "$@" -O0 -U_FORTIFY_SOURCE\n')
+        compiler.chmod(0o755)
+        build = "-m", "build", "--no-isolation", "--outdir", tmp_path, tmp_path / "clone"
+        python(*build, env=os.environ | {"CC": str(compiler), "CXX": str(compiler)})
         (package,) = tmp_path.glob("*-py3-none-*.whl")
     options = "--no-deps", "--no-build-isolation", "--no-cache-dir", "--target", target
     python(
