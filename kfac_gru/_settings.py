@@ -64,7 +64,7 @@ class Settings:
     anneal_steps: int | None = 150
     shrinkage: float = 1.0
 
-    input_damping: Schedule = BY_RULE
+    input_damping: Schedule = 0.01
     gradient_damping: Schedule = BY_RULE
     pi_damping: bool = False
     input_power: float = 0.5
@@ -72,7 +72,7 @@ class Settings:
     method: Literal["auto", "cholesky", "eigh", "products"] = "auto"
     precondition_bias: bool = True
 
-    factor_decay: float = BY_RULE
+    factor_decay: float = 0.75
     # A prime, so that a loop which takes turns between tasks is sampled in each of them.
     factor_interval: Schedule = Ramp(1, 13, 48)
     inverse_interval: Schedule = Ramp(1, 39, 76)

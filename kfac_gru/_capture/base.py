@@ -84,8 +84,7 @@ class Capture(ABC):
 
     def site_of(self, weights: Sequence[Tensor | None]) -> Site | None:
         """Find the site by the weights that a call really uses, unless it is frozen."""
-        known = (w for w in map(_unmasked, weights) if w is not None and w in self._site_of)
-        site = next((self._site_of[w] for w in known), None)
+        site = next((self._site_of[w] for w in map(_unmasked, weights) if w in self._site_of), None)
         return None if site is None or self.recorder.trained_weight(site) is None else site
 
     def add_site(

@@ -47,7 +47,7 @@ def refresh(
                 matrices = _matrices(side, recipe)
                 matrices = matrices[list(side.index)] if recipe.pi_damping else matrices
                 damping = damping if recipe.pi_damping else damping[:1].expand(len(matrices))
-                results[key] = torch.empty_like(matrices[:, : rank or None].contiguous())
+                results[key] = matrices.new_empty(matrices[:, : rank or None].shape)
                 size = max(1, _JOB_ELEMENTS // matrices[0].numel())
                 parts = (stack.split(size) for stack in (matrices, damping, results[key]))
                 jobs += [_Job(site, m, d, power, rank, r) for m, d, r in zip(*parts, strict=True)]

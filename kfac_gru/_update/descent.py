@@ -10,12 +10,7 @@ from .._guard import Flag, Gradients
 from .rule import Shapes, State, Step, buffer, unless_pruned
 
 #: Programs that name one of the rules which descend here count on these values.
-FIRST_DEFAULTS = {
-    "momentum": 0.78,
-    "input_damping": 0.01,
-    "gradient_damping": 0.01,
-    "factor_decay": 0.75,
-}
+FIRST_DEFAULTS = {"momentum": 0.78, "gradient_damping": 0.01}
 
 _SQUARE_DECAY = 0.99
 _FLUSH_INTERVAL = 32  # Steps between the removals of state that is about to turn denormal.

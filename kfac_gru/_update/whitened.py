@@ -20,7 +20,7 @@ from .stacks import goes_by_rows
 
 NEEDS = Needs(relative=True, frugal=True, wild_row=20.0, masked=True)
 CAPTURABLE = True
-DEFAULTS = {"momentum": 0.8, "input_damping": 0.01, "gradient_damping": 0.1, "factor_decay": 0.75}
+DEFAULTS = {"momentum": 0.8, "gradient_damping": 0.1}
 IGNORED: tuple[str, ...] = ("kl_clip", "pi_damping")
 
 # A step moves a layer's outputs by about this many times the rate. What a hidden layer changes is
