@@ -11,10 +11,10 @@ from pathlib import Path
 
 from kfac_gru.compare import Task
 
-from . import digits, finetune, language, phonemes, ppo, tagger
+from . import cloze, digits, finetune, language, phonemes, ppo, stress, tagger, waveform
 
-OPEN = ("characters", "words", "tagger", "hybrid", "finetune", "ppo")
-SEALED = ("tied", "phonemes", "digits")
+OPEN = ("characters", "words", "tagger", "hybrid", "finetune", "ppo", "tied", "phonemes", "digits")
+SEALED = ("stress", "cloze", "waveform")
 
 _BUILDERS: dict[str, Callable[[Path], Task]] = {
     "characters": language.characters,
@@ -27,9 +27,19 @@ _BUILDERS: dict[str, Callable[[Path], Task]] = {
     "tied": language.tied,
     "phonemes": phonemes.task,
     "digits": digits.task,
+    "stress": stress.task,
+    "cloze": cloze.task,
+    "waveform": waveform.task,
 }
-# Where the search for AdamW's rate and weight decay starts, to save it some runs.
-_STARTS = {"words": (0.01, 0.3), "tagger": (0.01, 1.0), "finetune": (0.0025, 0.1)}
+# The search for AdamW's rate and weight decay starts here, to save it some runs. These are its best.
+_STARTS = {
+    "characters": (0.02, 0.1),
+    "tagger": (0.08, 0.3),
+    "hybrid": (0.005, 0.03),
+    "finetune": (0.005, 0.0),
+    "phonemes": (0.005, 0.03),
+    "digits": (0.005, 0.1),
+}
 
 
 def load(name: str, data: str | PathLike[str]) -> Task:

@@ -37,12 +37,28 @@ class Listener(nn.Module):
         return self.head(self.dropout(states)).log_softmax(-1), steps
 
 
+def files(data: Path) -> tuple[list[tuple[bytes, int]], list[tuple[bytes, int]]]:
+    """The WAV files with their digits, by the published split: to train on, and held out."""
+    train: list[tuple[bytes, int]] = []
+    held_out: list[tuple[bytes, int]] = []
+    with ZipFile(io.BytesIO(corpus.read(data, corpus.RECORDINGS))) as archive:
+        for name in sorted(name for name in archive.namelist() if name.endswith(".wav")):
+            digit, _, take = Path(name).stem.split("_")
+            part = train if int(take) >= _FIRST_TRAINING_TAKE else held_out
+            part.append((archive.read(name), int(digit)))
+    return train, held_out
+
+
+def samples(file: bytes) -> Tensor:
+    """The first second of a WAV file."""
+    with wave.open(io.BytesIO(file)) as sound:
+        return torch.frombuffer(bytearray(sound.readframes(_RATE)), dtype=torch.int16) / 2**15
+
+
 def log_mel(file: bytes) -> Tensor:
     """The standardized ``(frames, bands)`` of a WAV file's first 0.6 s, 25 ms apart."""
-    with wave.open(io.BytesIO(file)) as sound:
-        samples = torch.frombuffer(bytearray(sound.readframes(_RATE)), dtype=torch.int16) / 2**15
-    window = torch.hann_window(_WINDOW)
-    power = torch.stft(samples, _WINDOW, _HOP, window=window, return_complex=True).abs().square()
+    sound, window = samples(file), torch.hann_window(_WINDOW)
+    power = torch.stft(sound, _WINDOW, _HOP, window=window, return_complex=True).abs().square()
     mels = torch.log1p(torch.linspace(0, _RATE / 2, len(power)) / 700)
     position = mels / mels[-1] * (_BANDS + 1)
     filters = (1 - (position - torch.arange(1, _BANDS + 1)[:, None]).abs()).relu()
@@ -66,14 +82,8 @@ def _loss(model: nn.Module, batch: Batch) -> Tensor:
 
 
 def task(data: Path) -> Task:
-    """The published split. Validation hears each held-out recording ten times, in new noise."""
-    train: list[Recording] = []
-    held_out: list[Recording] = []
-    with ZipFile(io.BytesIO(corpus.read(data, corpus.RECORDINGS))) as archive:
-        for name in sorted(name for name in archive.namelist() if name.endswith(".wav")):
-            digit, _, take = Path(name).stem.split("_")
-            part = train if int(take) >= _FIRST_TRAINING_TAKE else held_out
-            part.append((log_mel(archive.read(name)), int(digit)))
+    """Validation hears each held-out recording ten times, in new noise."""
+    train, held_out = ([(log_mel(file), digit) for file, digit in part] for part in files(data))
 
     def epoch(recordings: list[Recording], batch: int, generator: Generator) -> list[Batch]:
         order = corpus.shuffled(len(recordings), batch * _DIGITS, generator)
