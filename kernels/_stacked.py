@@ -42,10 +42,16 @@ class Stacked:
 
     Args:
         work: for each unit with a block, its matrices before and after the roots.
+        thin: where the CPU's kernel is to apply a unit's only root, a right ``I − VᵀV``, its ``V``
+            as ``[gates or 1, rank, columns]``.
     """
 
     def __init__(
-        self, units: Sequence[Unit], c: Constants, work: Mapping[Unit, tuple[Tensor, Tensor]]
+        self,
+        units: Sequence[Unit],
+        c: Constants,
+        work: Mapping[Unit, tuple[Tensor, Tensor]],
+        thin: Mapping[Unit, Tensor],
     ) -> None:
         self._slots = [slot for unit in units for slot in unit.slots]
         self._values = sum(slot.mean.numel() for slot in self._slots)
@@ -72,7 +78,9 @@ class Stacked:
         ]
         fields = (*self._counts, *map(_address, self._arrays), *c)
         self._tables = self._to_device(bytearray(struct.pack(f"3q9Q{len(c)}d", *fields)))
-        self._work = work  # The tables point into it.
+        roots = [_thin(thin.get(unit), gate) for unit in units for gate in range(unit.gates)]
+        self._thin = torch.tensor(roots, dtype=torch.int64, device="cpu")
+        self._kept = work, thin  # The tables point into these.
 
     def _to_device(self, content: bytearray) -> Tensor:
         return torch.frombuffer(content, dtype=torch.int64).to(self._trend.device)
@@ -142,17 +150,15 @@ class Stacked:
         else:
             loaded = library.load()
             assert loaded is not None
-            tables, values = ctypes.c_void_p(self._tables.data_ptr()), ctypes.c_int64(self._values)
-            is_double = like.dtype == torch.float64
-            loaded.functions.kfac_step(
-                library.threads(),
-                tables,
-                ctypes.c_void_p(_address(flag)),
-                is_double,
-                stages.start,
-                stages.stop,
-                values,
-            )
+            places = (ctypes.c_void_p(_address(t)) for t in (self._tables, self._thin, flag))
+            numbers = like.dtype == torch.float64, stages.start, stages.stop
+            values = ctypes.c_int64(self._values)
+            if loaded.functions.kfac_step(library.threads(), *places, *numbers, values):
+                raise MemoryError("the optimizer's step ran out of memory")
+
+
+def _thin(v: Tensor | None, gate: int) -> tuple[int, int]:
+    return (0, 0) if v is None else (v[gate % len(v)].data_ptr(), v.shape[1])
 
 
 def _fixed(unit: Unit, slot: Slot, work: tuple[Tensor, Tensor] | None) -> bytes:

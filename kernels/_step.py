@@ -26,6 +26,7 @@ class Constants(NamedTuple):
     steady: float
     longest_gap: float
     row_damping: float
+    decay_fades: bool
 
 
 #: A gate's state: its steps so far, its gradient's running norm and slow mean square, the highest
@@ -156,7 +157,7 @@ class _Gates:
         self.count, self.clip, self.rms = count, kept / norm, kept / self.entries.sqrt()
         self.usual = level * level * (1 - 0.99**count) * sum(self.widths) / self.entries
         self.size = pace * anneal * fade * gain
-        self.decay = pace.clamp_max(1) * anneal * c.decay
+        self.decay = pace.clamp_max(1) * anneal * c.decay * (fade if c.decay_fades else 1)
 
     def look_ahead(self) -> Tensor:
         """Advance the momentum, and return Nesterov's, or else Adam's direction."""

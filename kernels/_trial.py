@@ -44,7 +44,7 @@ def _trial(like: Tensor, c: Constants, native: bool) -> Tensor:
 
     units = [unit(2, slot(140, 70), slot(140, 1)), unit(1, slot(3, 5, adam=True))]
     slots, work = [slot for unit in units for slot in unit.slots], like.new_zeros(2, 70, 71)
-    stacked = Stacked(units, c, {units[0]: (work, work)}) if native else None
+    stacked = Stacked(units, c, {units[0]: (work, work)}, {}) if native else None
     for _ in range(3):
         for own in slots:
             own.grad = draw(*own.weight.shape) + 1

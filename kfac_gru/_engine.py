@@ -201,8 +201,10 @@ class Engine:
         self.ranks.check_replicas(self.plan)
         averaging.agree(sites, self.group)
         refresh(sites, self.recipe, step, self.group, self.ranks.placement)
-        for block in (block for site in sites for block in site.blocks):
-            block.gain = self.recipe._rule.gain(block)
+        predictions = [site.load for site in sites if site.load and site.blocks[0].last]
+        for site in sites:
+            for block in site.blocks:
+                block.gain = self.recipe._rule.gain(block, min([site.load, *predictions]))
         self.next_roots = step + root_interval(self.recipe, sites, step)
         self.seconds["roots"] += perf_counter() - start
         message = "step %d: new roots; so far %.3f s averaging factors, %.3f s on roots"
@@ -221,6 +223,7 @@ class Engine:
         return Step(
             recipe=self.recipe,
             index=self.recorder.step - 1,
+            revision=self.revision,
             checked=checked,
             every_block=self.blocks,
             precondition=self._shared_products if shared else self._products,
@@ -251,7 +254,8 @@ class Engine:
 
 
 def _real(grad: Tensor, terms: float) -> Tensor:
-    grad = (grad.coalesce() if grad.is_sparse else grad).to(real_type(grad.dtype))
+    grad = grad.coalesce() if grad.is_sparse else grad
+    grad = grad if grad.dtype == (real := real_type(grad.dtype)) else grad.to(real)
     return grad if terms == 1 else grad / terms
 
 

@@ -134,15 +134,15 @@ class Plan:
 
     def _declare(self, free: set[Tensor], last: "Plan", recorder: Recorder) -> None:
         layers = [module for module in self.modules if capture_type(module)]
-        self._held = {module: dict(module._parameters) for module in layers}
+        self._held = {part: dict(part._parameters) for m in layers for part in m.modules()}
         before = dict(last._shapes or ())
         resized = {key for key, shape in self._shapes or () if before.get(key, shape) != shape}
         kept = {
             module: capture
             for module, capture in last.captures.items()
             if self.modules.get(module) == last.modules[module]
-            and _holds(module, last._held[module])
-            and resized.isdisjoint(map(id, module._parameters.values()))
+            and all(_holds(part, last._held.get(part, {})) for part in module.modules())
+            and resized.isdisjoint(map(id, module.parameters()))
         }
         for block in (b for c in kept.values() for site in c.sites for b in site.blocks):
             free -= {block.weight, block.bias}

@@ -56,6 +56,8 @@ def _describe(site: Site, block: Block) -> tuple[str, str, str, str]:
 def _size(side: Side) -> str:
     _, size, *dense = side.factor.shape
     form = f"{size}×{size}" if dense else f"{size} diagonal"
+    if side.roots is None and side.factor.average is not None:
+        return f"{form}, no root"
     return f"{form}, rank {side.rank}" if side.rank else form
 
 

@@ -43,12 +43,18 @@ class Needs(NamedTuple):
         frugal: a side may take a cheaper form where a dense one would cost much.
         wild_row: an input row this many times as long as the median one is an outlier.
         masked: a weight under ``torch.nn.utils.prune`` gets a block too.
+        attention: so do the projections of ``nn.MultiheadAttention``.
+        knee: the root of an eigenvalue ``λ`` is that of ``λ (1 + λ / knee)``.
+        one_sided: a wide left side may go without a root.
     """
 
     relative: bool
     frugal: bool = False
     wild_row: float | None = None
     masked: bool = False
+    attention: bool = False
+    knee: float | None = None
+    one_sided: bool = False
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -57,7 +63,7 @@ class Settings:
 
     lr: float = 0.01
     momentum: float = BY_RULE
-    update: str = "whitened"
+    update: str = "tempered"
     kl_clip: float | None = None
     recurrent_rate: float = 1.0
     fallback_rate: float = 1.0

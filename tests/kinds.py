@@ -31,6 +31,17 @@ class Convolved(nn.Module):
         return self.conv(signal).flatten(2).mT.tanh(), None
 
 
+class Attended(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.gru = nn.GRU(4, 8, batch_first=True)
+        self.attention = nn.MultiheadAttention(8, 2, batch_first=True)
+
+    def forward(self, x):
+        y = self.gru(x)[0]
+        return y + self.attention(y, y, y)[0], None
+
+
 _FIRST = {"batch_first": True}
 LAYERS = {
     "gru": lambda: nn.GRU(4, 4, 2, bidirectional=True, **_FIRST),
@@ -45,6 +56,7 @@ LAYERS = {
     "rnn_variant": lambda: RNN(RNNConfig(4, 8, activation="leaky_relu", direction="sum", **_FIRST)),
     "conv1d": lambda: Convolved(nn.Conv1d(4, 8, 3, padding=1, groups=2)),
     "conv2d": lambda: Convolved(nn.Conv2d(4, 8, (1, 3), padding="same")),
+    "attention": Attended,
 }
 
 

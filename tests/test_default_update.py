@@ -15,6 +15,7 @@ from .cases import assert_near
 
 def whitener(factor, damping):
     matrix = factor / factor.diag().mean() + damping * torch.eye(len(factor), dtype=factor.dtype)
+    matrix = matrix + matrix @ matrix / 3
     return torch.from_numpy(scipy.linalg.inv(scipy.linalg.sqrtm(matrix.numpy())))
 
 
@@ -43,7 +44,7 @@ class Gate:
             self.age += min(1, self.peak / 0.01) ** 2 / 5
         self.rate, self.anneal = rate, max(0.1, (1 + self.age) ** -0.5)
 
-        floor = 1 if self.pace >= 1 else 0.1 + (self.count - 1) / 1000
+        floor = 1 if self.pace >= 1 else 0.25 + (self.count - 1) / 1000
         push = 2 * (own * abs(own) - 0.8) if floor == 1 else 2 * common * abs(common)
         pace = max(self.pace, floor)
         raised = pace + 2 * push if floor == 1 else min(1, pace * (1 + 2 * push))
@@ -81,7 +82,8 @@ def test_it_follows_its_description(kernels):
             gate = gates[name]
             levels = [other.level for key, other in gates.items() if key[:-1] == name[:-1]]
             weakness = min(50, sum(levels) / len(levels) / gate.level) ** 0.5
-            gain = (10 if name == "head" else 3.5) * (len(g) / 128) ** (1 / 3) / a.trace() ** 0.5
+            reach = (20 if name == "head" else 6.4) * (30 / 2048) ** (1 / 3)
+            gain = reach / (a.trace() + 0.1 * len(a)) ** 0.5
             u = whitener(g, 0.1) @ gate.ahead @ whitener(a, 0.01)
             u *= (
                 rate
@@ -93,13 +95,12 @@ def test_it_follows_its_description(kernels):
                 / u.square().mean() ** 0.5
             )
             expected = before[name].clone()
-            expected[:, :-1] /= 1 + rate * 0.15 * gate.anneal * min(1, gate.pace)
-            expected[:, :-1] -= u[:, :-1]
-            expected[:, -1] -= 0.3 * u[:, -1]
+            expected[:, :-1] /= 1 + rate * 0.15 * gate.anneal * gate.fade * min(1, gate.pace)
+            expected -= u
             moved = matrices(torch.detach)[name]
             assert_near(moved - before[name], expected - before[name], 1e-8, name)
         paces.append(gates["head"].pace)
-    assert min(paces) < 0.2 < 2 < max(paces)
+    assert min(paces) < 0.3 < 2 < max(paces)
     assert 3 < gates["head"].age < 34 * 0.64 / 5
 
 
@@ -116,7 +117,7 @@ def test_noise_alone_never_brings_full_steps():
             optimizer.zero_grad()
         return optimizer.state[layer.weight]["trend"][0, 4]
 
-    assert pace(0) < 0.2
+    assert pace(0) < 0.35
     assert pace(1) >= 1
 
 

@@ -31,7 +31,7 @@ _BUILDERS: dict[str, Callable[[Path], Task]] = {
     "cloze": cloze.task,
     "waveform": waveform.task,
 }
-# The search for AdamW's rate and weight decay starts here, to save it some runs. These are its best.
+# The search for AdamW's rate and weight decay starts here, at its best, to save it some runs.
 _STARTS = {
     "characters": (0.02, 0.1),
     "tagger": (0.08, 0.3),

@@ -1,7 +1,7 @@
 // The update's stages on torch's threads. Items are fixed, so the result does not depend on them.
 #include <cmath>
 
-#include "threads.h"
+#include "product.h"
 
 namespace {
 
@@ -19,27 +19,34 @@ using std::sqrt;
 #define converge()
 
 #include "../step.h"
+#include "thin.h"
 
 template <class T>
-void run(const Threads& threads, const void* memory, const void* live, Index first, Index end,
-         Index values) {
+void run(const Threads& threads, const void* memory, const void* roots, const void* live,
+         Index first, Index end, Index values) {
   if (live && *static_cast<const T*>(live) == 0) return;
   const Tables<T>& tables = *static_cast<const Tables<T>*>(memory);
+  const Thin<T>* thin = static_cast<const Thin<T>*>(roots);
+  const Threads alone{nullptr, 1};
   for (Index stage = first; stage < end; stage++) {
     const Index items = count_items(tables, stage);
-    const Index tasks = threads.tasks(items, items == tables.pieces ? 4 * values : 0);
-    parallel(threads, tasks, [&](Index task) {
-      for (Index item = items * task / tasks; item < items * (task + 1) / tasks; item++)
-        run_item(tables, stage, item);
+    const bool shared = threads.tasks(items, items == tables.pieces ? 4 * values : 0) > 1;
+    parallel(shared ? threads : alone, items, [&](Index item) {
+      if (stage < kLookAhead || !thin[tables.piece[item].gate].v) run_item(tables, stage, item);
     });
+    for (Index gate = 0; stage == kApply && gate < tables.gates; gate++)
+      if (thin[gate].v) step_thin(threads, tables, tables.gate[gate], thin[gate]);
   }
 }
 
 }  // namespace
 
 // Runs the stages in [first, end) over parameters that hold `values` numbers in all. `live` is null,
-// or points at a zero if the step is to change nothing.
-EXPORT void kfac_step(const Threads* threads, const void* tables, const void* live, int is_double,
-                      int first, int end, Index values) {
-  (is_double ? run<double> : run<float>)(*threads, tables, live, first, end, values);
+// or points at a zero if the step is to change nothing. Returns nonzero if memory ran out.
+EXPORT int kfac_step(const Threads* threads, const void* tables, const void* thin, const void* live,
+                     int is_double, int first, int end, Index values) try {
+  (is_double ? run<double> : run<float>)(*threads, tables, thin, live, first, end, values);
+  return 0;
+} catch (const std::bad_alloc&) {
+  return 1;
 }

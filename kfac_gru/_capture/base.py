@@ -3,11 +3,11 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any, ClassVar, Literal, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 from torch import Tensor, nn
 
-from .._curvature.block import Block, Role, Side, Site
+from .._curvature.block import Block, Kind, Role, Side, Site
 from .._curvature.cost import is_dense
 from .._curvature.factor import Factor
 from .recorder import Reader, Recorder
@@ -91,7 +91,7 @@ class Capture(ABC):
         self,
         module: nn.Module,
         site: Site,
-        kind: Literal["recurrent", "dense", "embedding"],
+        kind: Kind,
         matrices: Sequence[Matrix],
         free: set[Tensor],
         suffix: str = "",

@@ -54,6 +54,16 @@ def _read_saved(read: Reader, ctx: Any, grads: Tensors) -> None:
     read(ctx.saved_tensors, grads)
 
 
+def _read_graph(sites: Sequence[Site], graph: object, read: Listener, *arguments: Any) -> None:
+    """Read, and note the rows that an earlier pass through the same ``graph`` has brought."""
+    counts = [site.rows for site in sites]
+    read(*arguments)
+    for site, before in zip(sites, counts, strict=True):
+        if site.rows > before:
+            site.repeated += (site.rows - before) * (graph in site.graphs)
+            site.graphs.add(graph)
+
+
 @contextmanager
 def plain_arithmetic(like: Tensor) -> Iterator[None]:
     """Switch off autograd and autocast."""
@@ -139,6 +149,7 @@ class Recorder:
         if weight is None or not torch.is_grad_enabled() or in_graph_capture():
             return None
         node = torch.autograd.graph.get_gradient_edge(weight).node
+        read = partial(_read_graph, sites, object(), read)
         return partial(self._backward, weight, node, self._in_curvature, read)
 
     def read_now(self, site: Site, read: Reader, x: Tensor, dy: Tensor) -> None:

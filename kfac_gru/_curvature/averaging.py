@@ -23,8 +23,8 @@ def fold(
     group: Communicator,
     g_scale: float,
     live: Flag,
-) -> list[Site]:
-    """Fold this step's sums into the averages, and return the sites that had rows on any rank.
+) -> None:
+    """Fold this step's sums into the averages.
 
     ``g_scale`` turns this rank's ``g`` into gradients of the objective. Nothing changes where
     ``live`` is zero or a sum is not finite. A single process never waits for its device here.
@@ -40,14 +40,15 @@ def fold(
             if factor in outputs and g_scale != 1:
                 sums[factor].mul_(g_scale**2)
     levels = {factor: diagonal(square).mean(1) for factor, square in sums.items()}
-    counts = [float(site.rows) for site in sites]
+    counts = [(float(site.rows), float(site.repeated)) for site in sites]
     if group.size > 1 and sites:
         reduced = next(iter(levels.values())).new_tensor(counts)
         group.sum("counts", [*levels.values(), reduced])
         counts = reduced.tolist()
-    fed = {site: rows for site, rows in zip(sites, counts, strict=True) if rows}
-    for site, rows in fed.items():
-        site.pending, site.load = False, round(rows)
+    for site, (rows, repeated) in zip(sites, counts, strict=True):
+        if not rows:
+            continue
+        site.pending, site.load = False, round(rows - repeated)
         for factor in site.factors.values():
             square, level = sums[factor], levels[factor]
             valid = level.isfinite() & (live > 0)
@@ -59,7 +60,6 @@ def fold(
             else:
                 square.mul_(group.size * rows)
             factor.blend(square, valid, recipe.factor_decay)
-    return list(fed)
 
 
 def agree(sites: Sequence[Site], group: Communicator) -> None:

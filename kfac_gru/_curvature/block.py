@@ -10,6 +10,7 @@ from .factor import Factor
 
 #: A gate passes on part of a signal, sets how long the state lasts, or proposes the new state.
 Role = Literal["filter", "memory", "candidate", "plain"]
+Kind = Literal["recurrent", "dense", "embedding", "attention"]
 
 
 class Factors(NamedTuple):
@@ -52,7 +53,7 @@ class Block:
     """A weight tensor whose rows stack one matrix for each of ``names``, such as Wr, Wi and Wh."""
 
     names: tuple[str, ...]
-    kind: Literal["recurrent", "dense", "embedding"]
+    kind: Kind
     weight: Tensor
     bias: Tensor | None
     inputs: Side
@@ -120,10 +121,11 @@ class Site:
         layer: the name without the direction.
         factors: by the key under which a capture delivers their rows.
         rows: how many rows this rank has seen in this step.
+        repeated: how many of those came again, from a second pass through one of ``graphs``.
         calls: how many backward calls brought them.
         path: how the last rows were captured.
         pending: whether to watch for its rows at every step, until some have come.
-        load: the rows of all ranks in the last step that had any.
+        load: the distinct rows of all ranks in the last step that had any.
     """
 
     name: str
@@ -131,6 +133,8 @@ class Site:
     blocks: list[Block] = field(default_factory=list)
     factors: dict[str, Factor] = field(default_factory=dict)
     rows: float = 0
+    repeated: float = 0
+    graphs: set[object] = field(default_factory=set)
     calls: int = 0
     path: str = ""
     pending: bool = True
@@ -145,6 +149,7 @@ class Site:
 
     def clear(self) -> None:
         """Drop this step's rows."""
-        self.rows = self.calls = 0
+        self.rows = self.repeated = self.calls = 0
+        self.graphs.clear()
         for factor in self.factors.values():
             factor.clear()

@@ -27,12 +27,13 @@ def is_dense(recipe: Settings, width: int, other: int) -> bool:
     return width <= recipe.max_dense and not lopsided
 
 
-def root_rank(recipe: Settings, block: Block, factor: Factor, rows: int) -> int:
-    """Return the rank of a factor's roots, or zero for whole ones.
+def root_rank(recipe: Settings, block: Block, factor: Factor, rows: int) -> int | None:
+    """Return the rank of a factor's roots: zero for whole ones, and ``None`` for none at all.
 
     Applying a whole root costs ``width / 3N`` of the layer's work, and one of rank ``r`` costs
     ``2r / 3N``. The rank is a power of two, so that batches of varying size seldom change it.
     A table does no arithmetic of its own, and its root meets all its rows, however few are in use.
+    A left root of any rank takes three passes over memory, which so few rows cannot repay.
     """
     width = factor.shape[1]
     if not recipe._needs.frugal or len(factor.shape) == 2:
@@ -41,6 +42,8 @@ def root_rank(recipe: Settings, block: Block, factor: Factor, rows: int) -> int:
         return _LEAST_RANK
     if width <= max(_SMALL, rows / 4):
         return 0
+    if recipe._needs.one_sided and rows < width and factor is block.sides[0].factor:
+        return None
     return 1 << (max(rows // 16, _LEAST_RANK).bit_length() - 1)
 
 
@@ -51,7 +54,12 @@ def root_interval(recipe: Settings, sites: Sequence[Site], step: int) -> int:
         return interval
     blocks = [(site.load, block) for site in sites for block in site.blocks]
     work = sum(6 * rows * b.weight.numel() for rows, b in blocks if b.kind != "embedding")
-    sides = {side.factor: side for _, block in blocks for side in block.sides}
+    sides = {
+        side.factor: side
+        for rows, block in blocks
+        for side in block.sides
+        if root_rank(recipe, block, side.factor, rows) is not None
+    }
     share = sum(map(_root_work, sides.values())) / (work + _STEP_OVERHEAD)
     longest = recipe._at("inverse_interval", 10**9)
     return interval * min(max(1, math.floor(share / longest / _ROOT_SHARE)), _LONGEST_STRETCH)

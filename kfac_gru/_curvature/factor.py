@@ -68,7 +68,7 @@ class Factor:
         if square.dim() == 3:
             square.baddbmm_(rows.permute(1, 2, 0), rows.transpose(0, 1), alpha=weight)
         else:
-            square.add_(rows.square().sum(0), alpha=weight)
+            square.add_(rows.square_().sum(0), alpha=weight)
 
     def blend(self, estimate: Tensor, valid: Tensor, decay: float) -> None:
         """Move the average towards ``estimate``, for the matrices that ``valid`` ``[k]`` marks."""

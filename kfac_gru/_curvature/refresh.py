@@ -41,6 +41,9 @@ def refresh(
     for site, block in ((s, block) for s in sites for block in s.blocks):
         for side, power, damping in _dampings(block, recipe, step):
             rank = root_rank(recipe, block, side.factor, site.load)
+            if rank is None:
+                side.roots, side.rank = None, 0
+                continue
             # π differs from gate to gate. Without it, a shared factor has shared roots.
             key = side if recipe.pi_damping else side.factor
             if key not in results:
@@ -53,7 +56,7 @@ def refresh(
                 jobs += [_Job(site, m, d, power, rank, r) for m, d, r in zip(*parts, strict=True)]
             index = range(len(side.index)) if recipe.pi_damping else side.index
             needs.append((side, results[key], list(index)[: root_count(side, recipe)], rank))
-    _run(jobs, recipe.method, group, placement)
+    _run(jobs, recipe, group, placement)
     for side, stack, places, rank in needs:
         roots = stack[places]
         if not roots.sum().isfinite():
@@ -104,7 +107,7 @@ def _dampings(block: Block, recipe: Settings, step: int) -> list[tuple[Side, flo
     return [side for side in sides if side[1]]
 
 
-def _run(jobs: list[_Job], method: str, group: Communicator, placement: str) -> None:
+def _run(jobs: list[_Job], recipe: Settings, group: Communicator, placement: str) -> None:
     costs = [job.roots.numel() * job.roots.shape[-1] ** (job.roots.dim() - 2) for job in jobs]
     owners = assign(placement, costs, [job.site.layer for job in jobs], group.size)
     alike: dict[object, list[_Job]] = {}
@@ -116,22 +119,22 @@ def _run(jobs: list[_Job], method: str, group: Communicator, placement: str) -> 
     for same in alike.values():
         size = max(1, _BATCH_ELEMENTS // same[0].matrices.numel())
         for start in range(0, len(same), size):
-            _take(same[start : start + size], method)
+            _take(same[start : start + size], recipe)
     for symmetric in (True, False):
         places = [place for place, job in enumerate(jobs) if symmetric != bool(job.rank)]
         parts, holders = [jobs[i].roots for i in places], [owners[i] for i in places]
         group.share("roots", parts, holders, symmetric=symmetric)
 
 
-def _take(batch: list[_Job], method: str) -> None:
+def _take(batch: list[_Job], recipe: Settings) -> None:
     stack = torch.cat([job.matrices for job in batch])
     damping = torch.cat([job.damping for job in batch])
     if stack.device.type not in ("cpu", "cuda", "xpu"):  # Apple's MPS has no eigh and no float64.
         stack, damping = stack.cpu(), damping.cpu()
     power, rank = batch[0].power, batch[0].rank
     if rank:
-        roots = low_rank_roots(stack, damping, power, rank)
+        roots = low_rank_roots(stack, damping, power, rank, recipe._needs.knee)
     else:
-        roots = inverse_roots(stack, damping, power, method)
+        roots = inverse_roots(stack, damping, power, recipe.method, recipe._needs.knee)
     for job, part in zip(batch, roots.split([len(job.roots) for job in batch]), strict=True):
         job.roots.copy_(part)

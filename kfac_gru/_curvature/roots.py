@@ -13,30 +13,39 @@ _EXTRA_DAMPING = (0.0, 1e-6, 1e-3)  # For the retries, as parts of the largest d
 _SUBSPACE_ROUNDS = 2
 
 
-def inverse_roots(stack: Tensor, damping: Tensor, power: float, method: str) -> Tensor:
-    """Return ``(F + damping·I)^-power`` for each ``F`` in ``stack``, dense or diagonal.
+def inverse_roots(
+    stack: Tensor, damping: Tensor, power: float, method: str, knee: float | None = None
+) -> Tensor:
+    """Return ``D^-power`` for each ``D = F + damping·I`` of ``stack``, dense or diagonal.
 
+    With a ``knee``, that is multiplied by ``(I + D / knee)^-power``.
     A matrix that fails is tried again in float64, then with more damping. If that fails too, its
     result is not finite.
     """
     if stack.dim() == 2:
-        return (stack.clamp_min(0) + damping.unsqueeze(1)).pow(-power)
+        return _steepened(stack.clamp_min(0) + damping.unsqueeze(1), knee).pow(-power)
     if method == "auto":
         # On a GPU, one round of eigendecompositions costs as much as many training steps.
         products = stack.is_cuda and power in (0.25, 0.5, 0.75)
         method = "cholesky" if power == 1 else "products" if products else "eigh"
-    roots = _attempt(stack, damping, power, method)
+    roots = _attempt(stack, damping, power, method, knee)
     for extra in _EXTRA_DAMPING:
         failed = ~roots.sum((1, 2)).isfinite()
         if not failed.any():
             break
         again = stack[failed].double()
         more = damping[failed] + extra * diagonal(again).amax(1)
-        roots[failed] = _attempt(again, more, power, method).to(roots)
+        roots[failed] = _attempt(again, more, power, method, knee).to(roots)
     return roots
 
 
-def low_rank_roots(stack: Tensor, damping: Tensor, power: float, rank: int) -> Tensor:
+def _steepened(values: Tensor, knee: float | None) -> Tensor:
+    return values if knee is None else values * (1 + values / knee)
+
+
+def low_rank_roots(
+    stack: Tensor, damping: Tensor, power: float, rank: int, knee: float | None = None
+) -> Tensor:
     """Return ``V`` ``[k, rank, n]`` such that ``I − VᵀV`` is a multiple of an inverse root.
 
     It is the root of ``F`` with all but its ``rank`` largest eigenvalues replaced by their mean.
@@ -55,7 +64,8 @@ def low_rank_roots(stack: Tensor, damping: Tensor, power: float, rank: int) -> T
         return stack.new_full((len(stack), rank, size), math.nan)
     rest = (diagonal(stack).sum(1) - values.sum(1)).clamp_min_(0) / (size - rank)
     floor = (rest + damping).unsqueeze(1)
-    kept = (floor / torch.maximum(values + damping.unsqueeze(1), floor)).pow_(power)
+    values = torch.maximum(values + damping.unsqueeze(1), floor)
+    kept = (_steepened(floor, knee) / _steepened(values, knee)).pow_(power)
     return directions * (1 - kept).sqrt().unsqueeze(2)  # type: ignore[no-any-return]
 
 
@@ -73,12 +83,20 @@ def _full_precision() -> Iterator[None]:
             matmul.fp32_precision = before
 
 
-def _attempt(stack: Tensor, damping: Tensor, power: float, method: str) -> Tensor:
+def _attempt(
+    stack: Tensor, damping: Tensor, power: float, method: str, knee: float | None
+) -> Tensor:
     damped = stack.clone()
     diagonal(damped).add_(damping.unsqueeze(1))
     try:
         with _full_precision():
-            roots = _METHODS[method](damped, damping, power)
+            if method == "eigh":
+                roots = _by_eigh(damped, damping, power, knee)
+            else:
+                roots = _METHODS[method](damped, damping, power)
+                if knee is not None:  # One root of the product would be far worse conditioned.
+                    diagonal(damped.div_(knee)).add_(1)
+                    roots = roots @ _METHODS[method](damped, torch.ones_like(damping), power)
     except torch.linalg.LinAlgError:  # type: ignore[attr-defined]
         return torch.full_like(stack, math.nan)
     return (roots + roots.mT).mul_(0.5).contiguous()
@@ -89,9 +107,9 @@ def _by_cholesky(damped: Tensor, floor: Tensor, power: float) -> Tensor:
     return torch.cholesky_inverse(lower.masked_fill_(info.view(-1, 1, 1) != 0, math.nan))
 
 
-def _by_eigh(damped: Tensor, floor: Tensor, power: float) -> Tensor:
+def _by_eigh(damped: Tensor, floor: Tensor, power: float, knee: float | None) -> Tensor:
     values, vectors = torch.linalg.eigh(damped)
-    scales = torch.maximum(values, floor.unsqueeze(1)).pow(-power)
+    scales = _steepened(torch.maximum(values, floor.unsqueeze(1)), knee).pow(-power)
     return (vectors * scales.unsqueeze(1)) @ vectors.mT  # type: ignore[no-any-return]
 
 
@@ -123,4 +141,4 @@ def _square_roots(matrices: Tensor, floor: Tensor) -> tuple[Tensor, Tensor]:
     return y * norm.sqrt(), torch.where(converged, z / norm.sqrt(), math.nan)
 
 
-_METHODS = {"cholesky": _by_cholesky, "eigh": _by_eigh, "products": _by_products}
+_METHODS = {"cholesky": _by_cholesky, "products": _by_products}

@@ -3,7 +3,7 @@
 from torch import nn
 
 from .._capture.base import Capture
-from . import conv, dense, gru, gru_variant, lstm, rnn
+from . import attention, conv, dense, gru, gru_variant, lstm, rnn
 
 # The first that accepts a module gets it, so a variant comes before its base class.
 _KINDS: tuple[type[Capture], ...] = (
@@ -15,6 +15,7 @@ _KINDS: tuple[type[Capture], ...] = (
     conv.ConvCapture,
     dense.LinearCapture,
     dense.EmbeddingCapture,
+    attention.AttentionCapture,
 )
 
 

@@ -9,20 +9,27 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from .._capture.base import Capture, Matrix
-from .._capture.recorder import Reader, Tensors
+from .._capture.recorder import Reader, Recorder, Tensors
 from .._curvature.block import Site
 
-_MATRIX = Matrix("weight", "bias", ("",), ("a", (0,)), ("g", (0,)))
+LINEAR = Matrix("weight", "bias", ("",), ("a", (0,)), ("g", (0,)))
+
+
+def read_linear(recorder: Recorder, site: Site, saved: Tensors, grads: Tensors) -> None:
+    """Add the rows of a product: every position along the leading dimensions is one."""
+    (x,), (dy,) = saved, grads
+    assert x is not None
+    assert dy is not None
+    a, g, total = recorder.sample(site, *torch.atleast_2d(x, dy))
+    site.add({"a": a.unsqueeze(1), "g": g.unsqueeze(1)}, total, "direct")
 
 
 class LinearCapture(Capture):
-    """Every position along the leading dimensions is a row."""
-
     modules = (nn.Linear,)
 
     @classmethod
     def accepts(cls, module: nn.Module) -> bool:
-        # Attention uses the weights of its output layer without calling that layer.
+        # Attention never calls its output layer, and so captures it by itself.
         attention = nn.modules.linear.NonDynamicallyQuantizableLinear
         return super().accepts(module) and not isinstance(module, attention)
 
@@ -31,7 +38,7 @@ class LinearCapture(Capture):
         return functional.linear
 
     def declare(self, module: nn.Linear, name: str, free: set[Tensor]) -> None:
-        self.add_site(module, Site(name, name), "dense", [_MATRIX], free)
+        self.add_site(module, Site(name, name), "dense", [LINEAR], free)
 
     def call(self, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         output = functional.linear(input, weight, bias)
@@ -40,17 +47,11 @@ class LinearCapture(Capture):
             return output
         # Where torch works on a copy of the input, the caller may overwrite the original.
         saved = [input.to(output.dtype).contiguous()]
-        return self.recorder.tap([site], [output], saved, partial(self._read, site))[0]
+        read = partial(read_linear, self.recorder, site)
+        return self.recorder.tap([site], [output], saved, read)[0]
 
     def plain_reader(self, module: nn.Linear, site: Site) -> Reader:
-        return partial(self._read, site)
-
-    def _read(self, site: Site, saved: Tensors, grads: Tensors) -> None:
-        (x,), (dy,) = saved, grads
-        assert x is not None
-        assert dy is not None
-        a, g, total = self.recorder.sample(site, *torch.atleast_2d(x, dy))
-        site.add({"a": a.unsqueeze(1), "g": g.unsqueeze(1)}, total, "direct")
+        return partial(read_linear, self.recorder, site)
 
 
 class EmbeddingCapture(Capture):
@@ -63,7 +64,7 @@ class EmbeddingCapture(Capture):
         return functional.embedding
 
     def declare(self, module: nn.Embedding, name: str, free: set[Tensor]) -> None:
-        self.add_site(module, Site(name, name), "embedding", [_MATRIX._replace(bias=None)], free)
+        self.add_site(module, Site(name, name), "embedding", [LINEAR._replace(bias=None)], free)
 
     def call(
         self, input: Tensor, weight: Tensor, padding_idx: int | None = None, **options: Any

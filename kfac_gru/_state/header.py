@@ -8,7 +8,7 @@ from .._checks import require_count
 from .._recipe import Recipe
 from .._settings import Ramp
 
-VERSION = 3
+VERSION = 4
 _FUNCTION = "function"  # Stands for a schedule that is the user's code.
 
 

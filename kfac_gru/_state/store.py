@@ -5,6 +5,7 @@ clear what is there, and replace parameters and groups: any such change is notic
 the next step, and the engine then reads everything anew.
 """
 
+import operator
 from collections.abc import Callable, Sequence
 from dataclasses import fields, replace
 from typing import Any
@@ -25,14 +26,27 @@ def _parameters(groups: Groups) -> list[Any]:
     return [parameter for group in groups for parameter in group["params"]]
 
 
-def _values(state: State, parameters: Sequence[Tensor]) -> list[Tensor]:
-    entries = (state.get(parameter, {}) for parameter in parameters)
-    return [value for entry in entries for value in entry.values() if isinstance(value, Tensor)]
+def _values(state: State, parameters: Sequence[Tensor]) -> list[Any]:
+    return [value for parameter in parameters for value in state.get(parameter, {}).values()]
 
 
-def _places(values: list[Tensor]) -> list[tuple[int, int]]:
-    """Identify tensors and their memory, which ``.data =`` replaces under a kernel's pointers."""
-    return [(id(value), value.data_ptr()) for value in values]
+def _are_same(first: list[Any], second: list[Any]) -> bool:
+    return len(first) == len(second) and all(map(operator.is_, first, second))
+
+
+class _Snapshot:
+    """Which tensors a state holds, and where: ``.data =`` replaces memory under a kernel."""
+
+    def __init__(self, values: list[Any]) -> None:
+        self.values = values
+        self._tensors = [value for value in values if isinstance(value, Tensor)]
+        self._addresses = [*map(Tensor.data_ptr, self._tensors)]
+
+    def matches(self, values: list[Any]) -> bool:
+        same = _are_same(values, self.values) or _are_same(
+            _Snapshot(values)._tensors, self._tensors
+        )
+        return same and [*map(Tensor.data_ptr, self._tensors)] == self._addresses
 
 
 def _has_no_blocks(saved: dict[str, Any]) -> bool:
@@ -47,8 +61,7 @@ class Store:
 
     def __init__(self, engine: Engine, steps: bool) -> None:
         self._engine, self._steps = engine, steps
-        self._values: list[Tensor] = []  # Held so that no other tensor can take their identities.
-        self._places: list[tuple[int, int]] = []
+        self._snapshot = _Snapshot([])
         self._header: dict[str, Any] = {}
         self._revision = -1
         self._recipe = ""
@@ -56,8 +69,8 @@ class Store:
     def pull(self, state: State, groups: Groups) -> None:
         """Follow any change since the last :meth:`push`. Collective if the groups have changed."""
         engine, parameters = self._engine, _parameters(groups)
-        values, stored = _values(state, parameters), groups[0].get("kfac", self._header)
-        untouched = _places(values) == self._places
+        stored = groups[0].get("kfac", self._header)
+        untouched = self._snapshot.matches(_values(state, parameters))
         fits = engine.plan.fits(parameters)
         if fits and untouched and stored == self._header:
             return
@@ -84,8 +97,9 @@ class Store:
         if whole or self._revision != engine.revision:
             layout.write(engine.plan, engine.recipe, self._steps, state)
             self._revision = engine.revision
-        self._values = _values(state, engine.plan.parameters)
-        self._places = _places(self._values)
+        values = _values(state, engine.plan.parameters)
+        if not _are_same(values, self._snapshot.values):
+            self._snapshot = _Snapshot(values)
         clock = engine.recorder.step, engine.next_factors, engine.next_roots, engine.guard.skipped
         self._header = header.Header(header.VERSION, self._recipe, *clock)._asdict()
         for group in groups:
@@ -148,5 +162,5 @@ class Store:
             _, _, engine.recorder.step, engine.next_factors, engine.next_roots, skipped = head
             engine.guard.skipped = skipped
         engine.arm()
-        self._recipe = header.encode(recipe)
+        self._recipe, self._snapshot = header.encode(recipe), _Snapshot([])
         self.push(state, groups)

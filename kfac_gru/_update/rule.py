@@ -23,6 +23,7 @@ class Step:
 
     Attributes:
         index: how many steps came before it.
+        revision: changes whenever the blocks or their roots may have.
         every_block: those of the model, trained or not.
         precondition: multiplies each block's matrices by its roots. Collective.
         local: whether ``precondition`` leaves all its products to this rank.
@@ -33,6 +34,7 @@ class Step:
 
     recipe: Settings
     index: int
+    revision: int
     checked: Checked
     every_block: list[Block]
     precondition: Callable[[Matrices], Matrices]
@@ -67,8 +69,11 @@ class Rule(Protocol):
     #: The fields of a recipe that have no effect on it.
     IGNORED: tuple[str, ...]
 
-    def gain(self, block: Block) -> Tensor | None:
-        """Return what to keep as ``block.gain`` until the next roots."""
+    def gain(self, block: Block, rows: int) -> Tensor | None:
+        """Return what to keep as ``block.gain`` until the next roots.
+
+        ``rows`` are the block's in a step, or the output layer's if those are fewer.
+        """
 
     def shapes(self, parameter: Tensor, block: Block | None) -> Shapes:
         """Name the tensors in ``state[parameter]``. ``block`` has it as its weight or bias."""

@@ -31,10 +31,13 @@ class Stacks:
 
     Attributes:
         work: for each block, its matrices before and after :meth:`multiply`.
+        thin: with ``leave_thin``, the ``V`` of each block whose only root is a right one of low
+            rank. :meth:`multiply` leaves those to the caller.
     """
 
-    def __init__(self, blocks: Sequence[Block], like: Tensor) -> None:
+    def __init__(self, blocks: Sequence[Block], like: Tensor, leave_thin: bool) -> None:
         self.work: dict[Block, tuple[Tensor, Tensor]] = {}
+        self.thin: dict[Block, Tensor] = {}
         self._products: list[Callable[[], object]] = []
         self._roots: dict[Side, Tensor] = {}
         alike: dict[object, list[Block]] = {}
@@ -42,13 +45,18 @@ class Stacks:
             alike.setdefault(form, []).append(block)
         for same in alike.values():
             before = after = like.new_zeros(len(same), *same[0].shape)
-            spare = None
-            for left in (False,) if goes_by_rows(same[0]) else (False, True):
+            spare, (left_side, right_side) = None, same[0].sides
+            has_left = left_side.roots is not None and not goes_by_rows(same[0])
+            for left in [False] * (right_side.roots is not None) + [True] * has_left:
                 sides = [block.sides[not left] for block in same]
-                if (first := sides[0].roots) is not None:
-                    roots = like.new_zeros(len(same), *first.shape)
-                    self._roots.update(zip(sides, roots, strict=True))
-                    after, spare = self._plan(after, spare, roots, sides[0].rank, left)
+                first, rank = sides[0].roots, sides[0].rank
+                assert first is not None
+                roots = like.new_zeros(len(same), *first.shape)
+                self._roots.update(zip(sides, roots, strict=True))
+                if leave_thin and rank and not has_left:
+                    self.thin.update(zip(same, roots[:, :, :rank], strict=True))
+                else:
+                    after, spare = self._plan(after, spare, roots, rank, left)
             self.work.update(zip(same, zip(before, after, strict=True), strict=True))
 
     def _plan(

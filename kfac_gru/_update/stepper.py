@@ -1,6 +1,6 @@
 """Take a step of the default rule: natively for all that the kernels cover, and else in torch."""
 
-from collections.abc import Callable
+import math
 from dataclasses import replace
 
 import torch
@@ -11,40 +11,33 @@ from ..kernels import _step
 from ..kernels._stacked import Stacked, is_plain
 from ..kernels._step import Constants, Unit
 from ..kernels._trial import step_is_native
+from ..kernels.cuda import launch
 from .rule import Matrices, State, Step, owners
 from .stacks import Stacks, forms, goes_by_rows
-
-#: Builds the unit of a block, or of a parameter that has none.
-Builder = Callable[[Step, State, Tensor, Block | None], Unit]
+from .units import Sizes, build
 
 
-def take(step: Step, state: State, constants: Constants, build: Builder) -> None:
+def take(step: Step, state: State, sizes: Sizes) -> None:
     """Step with the stepper in the workspace, or with a new one if that no longer fits."""
-    grads = step.checked.raw
+    grads, kept = step.checked.raw, step.workspace
     parameters = [p for p in step.groups if (p.requires_grad or p in grads) and p.numel()]
-    stepper = step.workspace.get("stepper")
     # A sparse gradient is known only once it has come.
-    sparse = step.workspace.setdefault("sparse", set())
+    sparse = kept.setdefault("sparse", set())
     sparse.update(p for p, grad in grads.items() if grad.is_sparse)
+    if kept.get("revision") != step.revision:
+        kept.update(revision=step.revision, forms=forms(step.every_block))
     layouts = [(id(p), p.dtype, p.device, p.shape, p.is_contiguous()) for p in parameters]
-    key = layouts, len(sparse), forms(step.every_block)
-    if stepper is None or step.workspace["key"] != key:
-        stepper = _Stepper(step, state, constants, build, parameters, sparse)
-        step.workspace.update(stepper=stepper, key=key)
-    stepper.take(step)
+    if kept.get("key") != (key := (layouts, len(sparse), kept["forms"])):
+        kept.update(stepper=_Stepper(step, state, sizes, parameters, sparse), key=key)
+    kept["stepper"].take(step)
 
 
 class _Stepper:
     def __init__(
-        self,
-        step: Step,
-        state: State,
-        constants: Constants,
-        build: Builder,
-        parameters: list[Tensor],
-        sparse: set[Tensor],
+        self, step: Step, state: State, sizes: Sizes, parameters: list[Tensor], sparse: set[Tensor]
     ) -> None:
-        self._constants = constants
+        anneal_steps = step.recipe.anneal_steps or math.inf
+        self._constants = constants = sizes.constants._replace(anneal_steps=anneal_steps)
         held_by = owners(step.every_block, set(parameters))
         self._blocks: dict[Unit, Block] = {}
         self._gains: dict[Unit, Tensor | None] = {}
@@ -52,7 +45,7 @@ class _Stepper:
         for parameter in parameters:
             block = held_by.get(parameter)
             if block is None or parameter is block.weight:
-                self._units.append(unit := build(step, state, parameter, block))
+                self._units.append(unit := build(step, state, sizes, parameter, block))
                 if block is not None:
                     self._blocks[unit], self._gains[unit] = block, None
         self._by_rows = [u for u in self._units if u.slots[0].weight in sparse and _is_table(u)]
@@ -60,9 +53,12 @@ class _Stepper:
         self._native = self._stacks = None
         if step.kernels and self._whole and _are_plain(self._whole, constants):
             blocks = {unit: self._blocks[unit] for unit in self._whole if unit in self._blocks}
-            self._stacks = stacks = Stacks(list(blocks.values()), self._whole[0].trend)
+            like, self._stacked = self._whole[0].trend, step.local and step.recipe.precondition_bias
+            leave_thin = self._stacked and not launch.serves(like)
+            self._stacks = stacks = Stacks(list(blocks.values()), like, leave_thin)
             work = {unit: stacks.work[block] for unit, block in blocks.items()}
-            self._native = Stacked(self._whole, constants, work)
+            thin = {u: stacks.thin[block] for u, block in blocks.items() if block in stacks.thin}
+            self._native = Stacked(self._whole, constants, work, thin)
             for unit in self._whole:
                 state[unit.slots[0].weight]["trend"] = unit.trend
 
@@ -99,7 +95,7 @@ class _Stepper:
                 return None
             return _step.step(units, self._constants, live, lambda m: self._whiten(step, m))
         self._native.look_ahead(live)
-        if step.local and step.recipe.precondition_bias:
+        if self._stacked:
             self._stacks.multiply()
         else:
             work = self._stacks.work

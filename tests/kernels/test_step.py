@@ -22,11 +22,12 @@ class Everything(nn.Module):
         self.gru, self.norm = nn.GRU(6, 6, 2, bias=False), nn.LayerNorm(6)
         self.up, self.wide = nn.Linear(6, 170), nn.Linear(170, 700)
         self.down, self.mix = nn.Linear(700, 3), nn.Parameter(torch.randn(3, 3))
+        self.thin = nn.GRU(170, 170)
         self.unused = nn.Linear(2, 2)
 
     def forward(self, words):
         y = self.norm(self.gru(self.conv(self.embed(words).mT).mT)[0])
-        return self.down(self.wide(self.up(y).relu()).tanh()) @ self.mix
+        return self.down(self.wide(self.thin(self.up(y).relu())[0]).tanh()) @ self.mix
 
 
 def train(device, dtype, steps=12, **settings):
@@ -61,7 +62,9 @@ def assert_runs_equal(ours, twin, tolerance):
 
 
 @pytest.mark.native
-@pytest.mark.parametrize("settings", [{}, {"precondition_bias": False, "input_power": 0}])
+@pytest.mark.parametrize(
+    "settings", [{}, {"update": "whitened"}, {"precondition_bias": False, "gradient_power": 0}]
+)
 def test_the_cpu_step_equals_its_twin(instruction_set, settings):
     ours, twin = (train("cpu", torch.float64, kernels=on, **settings) for on in (True, False))
     assert_runs_equal(ours, twin, 1e-9)
