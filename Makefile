@@ -1,7 +1,7 @@
 # Each target builds .venv and the kernels itself. ARGS goes to the demo or to pytest.
 PYTHON ?= python3
 BIN := .venv/bin
-INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
+INSTALL := $(BIN)/python -m pip install --quiet --no-compile --constraint constraints.txt
 CUDA := $(if $(shell command -v nvidia-smi),-e ".[cuda13]")
 # "system" uses the MPI on the PATH, and "wheel" installs MPICH into .venv.
 MPI ?= $(if $(shell command -v mpiexec),system,wheel)

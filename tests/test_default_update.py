@@ -104,6 +104,18 @@ def test_it_follows_its_description(kernels):
     assert 3 < gates["head"].age < 34 * 0.64 / 5
 
 
+def test_the_rows_that_count_are_the_predictions():
+    def gain(outputs):
+        torch.manual_seed(0)
+        model = nn.ModuleList([nn.GRU(3, 4), nn.Linear(4, 2)])
+        optimizer = KFAC(model)
+        model[1](model[0](torch.randn(8, 5, 3))[0][outputs]).sum().backward()
+        optimizer.step()
+        return optimizer.state[model[0].weight_ih_l0]["gain"]
+
+    torch.testing.assert_close(gain(slice(None)), 2 * gain(-1))
+
+
 def test_noise_alone_never_brings_full_steps():
     def pace(signal):
         layer = nn.Linear(20, 20)

@@ -139,6 +139,17 @@ def test_a_zero_gradient_does_not_vouch_for_a_layout():
     assert_factors(optimizer, case.oracle()[2])
 
 
+def test_a_layout_that_stays_undecided_does_not_silence_the_warning():
+    layer = torch.nn.GRU(3, 4)
+    optimizer = KFAC(layer)
+    with FakeCudnn(lambda slots, _: as_bytes(slots.flip(-1))):
+        for _ in range(8):
+            (0 * layer(torch.randn(5, 2, 3))[0].sum()).backward()
+        with pytest.warns(match="reserve space"):
+            layer(torch.randn(5, 7, 3))[0].sum().backward()
+    assert paths(optimizer) == {"recompute"}
+
+
 def test_the_buffer_is_released_while_the_loss_lives():
     layer = torch.nn.GRU(3, 4)
     optimizer = KFAC(layer)

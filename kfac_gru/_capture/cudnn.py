@@ -101,7 +101,8 @@ class ReserveReader:
             dtype = self._layout["dtype"]
             held_in = dtype if path == "gradients" else recomputed["g"].dtype
             verdict = rows is not None and _matches(rows, recomputed, dtype, held_in)
-            if verdict is False and all(layouts.values()):
+            if verdict is False and not self._recorder.mismatched:
+                self._recorder.mismatched = True
                 warnings.warn(
                     "cuDNN's reserve space is not laid out as expected, so the gates are "
                     "recomputed: the result is the same, at a small cost in time",

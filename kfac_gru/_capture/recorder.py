@@ -2,9 +2,10 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, nullcontext
 from enum import IntEnum
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -19,10 +20,13 @@ Tensors = Sequence[Tensor | None]
 Reader = Callable[[Tensors, Tensors], None]
 Listener = Callable[..., None]
 
-_PLAIN_DISPATCH = (
-    torch._C._dispatch_tls_local_include_set(),
-    torch._C._dispatch_tls_local_exclude_set(),
-)
+
+@cache
+def _plain_dispatch() -> tuple[Any, ...]:
+    """Return the dispatch keys of a new thread, which is in no operator and in no mode."""
+    sets = torch._C._dispatch_tls_local_include_set, torch._C._dispatch_tls_local_exclude_set
+    with ThreadPoolExecutor(1) as thread:
+        return tuple(thread.submit(read).result() for read in sets)
 
 
 class _Tap(torch.autograd.Function):
@@ -110,6 +114,7 @@ class Recorder:
         path: the capture path that the user asked for.
         layouts: for each cuDNN configuration checked so far, whether its layout held.
         trials: how often each has been checked.
+        mismatched: whether any has been found wrong.
         trained: the parameters that the optimizer owns.
         has_ddp: whether the model is in a DistributedDataParallel wrapper.
     """
@@ -121,7 +126,7 @@ class Recorder:
         self.trained: set[Tensor] = set()
         self.layouts: dict[object, bool] = {}
         self.trials: Counter[object] = Counter()
-        self.has_ddp = False
+        self.mismatched = self.has_ddp = False
         self._in_curvature = False
         self._source = _Source.NONE
         # A weight whose .grad the rows belong to, and that gradient's version after backward.
@@ -155,7 +160,7 @@ class Recorder:
     def read_now(self, site: Site, read: Reader, x: Tensor, dy: Tensor) -> None:
         """During backward, call ``read([x], [dy])`` if this pass counts."""
         if (weight := self.trained_weight(site)) is not None and not in_graph_capture():
-            with torch._C._ForceDispatchKeyGuard(*_PLAIN_DISPATCH):  # As outside an operator.
+            with torch._C._ForceDispatchKeyGuard(*_plain_dispatch()):  # As outside an operator.
                 node = torch.autograd.graph.get_gradient_edge(weight).node
                 self._backward(weight, node, self._in_curvature, read, [x], [dy])
 

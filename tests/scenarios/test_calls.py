@@ -177,6 +177,23 @@ def test_torch_compile(wrap_first):
     assert "gru.l0.Rh" in optimizer.factors()
 
 
+def test_a_transformer_layer_compiles_and_evaluates():
+    def trained_layer(wrap):
+        torch.manual_seed(0)
+        layer = nn.TransformerEncoderLayer(4, 2, 8, 0.0, batch_first=True).double()
+        optimizer, call, x = KFAC(layer, factor_interval=2), wrap(layer), torch.randn(3, 5, 4)
+        for _ in range(4):
+            (call(x.double()) - 1)[..., 0].square().mean().backward()
+            optimizer.step()
+            optimizer.zero_grad()
+        with torch.no_grad():  # On a watched step, and so perhaps off torch's fast path.
+            return layer.eval()(x.double())
+
+    torch._dynamo.reset()
+    compiled = trained_layer(lambda layer: torch.compile(layer, backend="aot_eager"))
+    torch.testing.assert_close(compiled, trained_layer(lambda layer: layer), rtol=0, atol=1e-6)
+
+
 def test_in_place_activations():
     class Activated(Model):
         def __init__(self):

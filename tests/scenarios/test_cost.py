@@ -110,11 +110,13 @@ def test_roots_that_dwarf_the_layers_work_come_less_often():
     assert (interval(2000), interval(8), interval(8, inverse_interval=1)) == (1, 4, 1)
 
 
-def test_a_low_rank_root_is_exact_where_the_other_eigenvalues_are_equal():
+@pytest.mark.parametrize("knee", [None, 1.0])
+def test_a_low_rank_root_is_exact_where_the_other_eigenvalues_are_equal(knee):
     vectors = torch.linalg.qr(torch.randn(40, 40).double()).Q
     values = torch.tensor([9e6, 5e6, 2e6, *[0.5] * 37]).double()
-    (v,) = roots.low_rank_roots((vectors * values @ vectors.T)[None], values[-1:], 0.5, 8)
-    expected = vectors * (values + 0.5).rsqrt() @ vectors.T
+    (v,) = roots.low_rank_roots((vectors * values @ vectors.T)[None], values[-1:], 0.5, 8, knee)
+    steeper = (values + 1.5) / 2 if knee else 1
+    expected = vectors * ((values + 0.5) * steeper).rsqrt() @ vectors.T
     torch.testing.assert_close(torch.eye(40) - v.T @ v, expected, rtol=0, atol=1e-4)
 
 
