@@ -37,6 +37,7 @@ _STARTS = {
     "tagger": (0.08, 0.3),
     "hybrid": (0.005, 0.03),
     "finetune": (0.005, 0.0),
+    "forgetting": (0.005, 0.0),  # That of "finetune".
     "phonemes": (0.005, 0.03),
     "digits": (0.005, 0.1),
 }
