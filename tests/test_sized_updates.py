@@ -245,3 +245,13 @@ def test_the_boost_keeps_its_bound_when_norms_underflow():
             optimizer.step()
             optimizer.zero_grad()
             assert optimizer.state[layer.weight]["trend"][0, 2] <= 1
+
+
+@pytest.mark.parametrize("update", ["tempered", "whitened", "adaptive", "normalized"])
+def test_a_block_steps_before_it_has_factors(update):
+    layer = torch.nn.Linear(3, 2)
+    optimizer, before = KFAC(layer, update=update), layer.weight.detach().clone()
+    layer.weight.grad = torch.ones(2, 3)
+    with pytest.warns(match="no call of it was seen"):
+        optimizer.step()
+    assert (layer.weight < before).all()

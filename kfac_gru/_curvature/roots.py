@@ -66,7 +66,7 @@ def low_rank_roots(
     floor = (rest + damping).unsqueeze(1)
     values = torch.maximum(values + damping.unsqueeze(1), floor)
     kept = (_steepened(floor, knee) / _steepened(values, knee)).pow_(power)
-    return directions * (1 - kept).sqrt().unsqueeze(2)  # type: ignore[no-any-return]
+    return directions * (1 - kept).sqrt().unsqueeze(2)
 
 
 @contextmanager

@@ -43,7 +43,7 @@ _ROLES = {
 }
 
 
-def gain(block: Block, rows: int) -> Tensor:
+def gain(block: Block, _: int = 0) -> Tensor:
     """Return the gains ``[gates, 1, 1]``."""
     rows = [_ROLES[role] for role in block.roles or ["plain"] * len(block.names)]
     if block.kind == "embedding":

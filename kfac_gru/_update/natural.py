@@ -15,7 +15,7 @@ DEFAULTS = FIRST_DEFAULTS
 IGNORED: tuple[str, ...] = ("shrinkage",)
 
 
-def gain(block: Block, rows: int) -> None:
+def gain(block: Block, _: int = 0) -> None:
     """The factors alone set the size of a step."""
 
 

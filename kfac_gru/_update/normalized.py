@@ -26,7 +26,7 @@ _SPIKE = 3.0  # A gradient is clipped at this many times its running norm.
 _ROW_DECAY = 0.9
 
 
-def gain(block: Block, rows: int) -> Tensor:
+def gain(block: Block, _: int = 0) -> Tensor:
     """Return the one gain that all of a block's gates have."""
     return for_gates(block, [_gain(block)] * len(block.names))
 

@@ -69,7 +69,7 @@ class Rule(Protocol):
     #: The fields of a recipe that have no effect on it.
     IGNORED: tuple[str, ...]
 
-    def gain(self, block: Block, rows: int) -> Tensor | None:
+    def gain(self, block: Block, rows: int, /) -> Tensor | None:
         """Return what to keep as ``block.gain`` until the next roots.
 
         ``rows`` are the block's in a step, or the output layer's if those are fewer.

@@ -20,7 +20,7 @@ CAPTURABLE, DEFAULTS, IGNORED = tempered.CAPTURABLE, tempered.DEFAULTS, tempered
 _CONSTANTS = tempered.CONSTANTS._replace(first_pace=0.1, decay_fades=False)
 
 
-def gain(block: Block, rows: int) -> Tensor | None:
+def gain(block: Block, _: int = 0) -> Tensor | None:
     if (a := block.inputs.factor.average) is None:
         return None
     lengths = diagonal(a).sum(1)[list(block.inputs.index)].clamp_min(1e-3).sqrt()
