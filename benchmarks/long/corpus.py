@@ -8,6 +8,8 @@ from pathlib import Path
 import torch
 from torch import Generator, Tensor
 
+Rows = tuple[Tensor, ...]
+
 SHAKESPEARE = "tinyshakespeare/input.txt"
 WIKI_TRAIN, WIKI_HELD_OUT = "wikitext2/test.txt", "wikitext2/valid.txt"
 DICTIONARY = "cmudict/cmudict.dict"
@@ -45,6 +47,22 @@ def epochs(codes: Tensor, batch: int, length: int) -> Callable[[Generator], Iter
         return (windows[rows] for rows in shuffled(len(windows), batch, generator))
 
     return epoch
+
+
+def split(
+    columns: Sequence[Tensor], batch: int, held_out: int, held_out_batch: int
+) -> tuple[Callable[[Generator], Iterator[Rows]], list[Rows]]:
+    """An epoch of shuffled batches, and the batches of a fixed random part that it leaves out."""
+    order = torch.randperm(len(columns[0]), generator=Generator().manual_seed(0))
+    validation, train = order.tensor_split([held_out])
+
+    def pick(rows: Tensor) -> Rows:
+        return tuple(column[rows] for column in columns)
+
+    def epoch(generator: Generator) -> Iterator[Rows]:
+        return map(pick, train[shuffled(len(train), batch, generator)])
+
+    return epoch, [*map(pick, validation.split(held_out_batch))]
 
 
 def shuffled(count: int, batch: int, generator: Generator) -> Tensor:

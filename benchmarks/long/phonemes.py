@@ -1,10 +1,9 @@
 """Spelling to phonemes, by a decoder that attends at every step. Nats a phoneme."""
 
-from collections.abc import Iterator
 from pathlib import Path
 
 import torch
-from torch import Generator, Tensor, nn
+from torch import Tensor, nn
 from torch.nn import functional as F
 from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 
@@ -73,19 +72,13 @@ def _loss(model: nn.Module, batch: Batch) -> Tensor:
 
 
 def task(data: Path) -> Task:
-    letters, phonemes = entries(corpus.read(data, corpus.DICTIONARY).decode())
-    order = torch.randperm(len(letters), generator=Generator().manual_seed(0))
-    held_out, train = order.tensor_split([1536])
-
-    def batches(generator: Generator) -> Iterator[Batch]:
-        for rows in train[corpus.shuffled(len(train), _BATCH, generator)]:
-            yield letters[rows], phonemes[rows]
-
+    columns = entries(corpus.read(data, corpus.DICTIONARY).decode())
+    batches, validation = corpus.split(columns, _BATCH, 1536, 256)
     return Task(
         "phonemes",
         model=Speller,
         batches=batches,
-        validation=[(letters[rows], phonemes[rows]) for rows in held_out.split(256)],
+        validation=validation,
         loss=_loss,
         steps=3000,
         version="1",

@@ -1,10 +1,9 @@
 """Tell from its spelling which syllable of a word is stressed. Nats a word."""
 
-from collections.abc import Iterator
 from pathlib import Path
 
 import torch
-from torch import Generator, Tensor, nn
+from torch import Tensor, nn
 from torch.nn import functional as F
 
 from kfac_gru.compare import Task
@@ -40,19 +39,13 @@ def entries(text: str) -> tuple[Tensor, Tensor]:
 
 
 def task(data: Path) -> Task:
-    words, places = entries(corpus.read(data, corpus.DICTIONARY).decode())
-    order = torch.randperm(len(words), generator=Generator().manual_seed(0))
-    held_out, train = order.tensor_split([4096])
-
-    def batches(generator: Generator) -> Iterator[tuple[Tensor, Tensor]]:
-        for rows in train[corpus.shuffled(len(train), _BATCH, generator)]:
-            yield words[rows], places[rows]
-
+    columns = entries(corpus.read(data, corpus.DICTIONARY).decode())
+    batches, validation = corpus.split(columns, _BATCH, 4096, 512)
     return Task(
         "stress",
         model=Reader,
         batches=batches,
-        validation=[(words[rows], places[rows]) for rows in held_out.split(512)],
+        validation=validation,
         loss=lambda model, pair: F.cross_entropy(model(pair[0]), pair[1]),
         steps=3000,
         version="1",
