@@ -1,6 +1,8 @@
 # Each target builds .venv and the kernels itself. ARGS goes to the demo or to pytest.
 PYTHON ?= python3
 BIN := .venv/bin
+# Python compiles the few modules that are imported, once, in far less time than pip takes for all.
+unexport PYTHONDONTWRITEBYTECODE
 INSTALL := $(BIN)/python -m pip install --quiet --no-compile --constraint constraints.txt
 CUDA := $(if $(shell command -v nvidia-smi),-e ".[cuda13]")
 # "system" uses the MPI on the PATH, and "wheel" installs MPICH into .venv.
