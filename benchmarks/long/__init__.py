@@ -40,6 +40,8 @@ _STARTS = {
     "forgetting": (0.005, 0.0),  # That of "finetune".
     "phonemes": (0.005, 0.03),
     "digits": (0.005, 0.1),
+    "cloze": (0.005, 0.01),
+    "waveform": (0.01, 0.01),
 }
 
 
