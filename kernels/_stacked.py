@@ -1,8 +1,8 @@
 """The tables through which ``step.h`` reaches all parameters, and its calls on either device."""
 
-import ctypes
 import struct
 from collections.abc import Mapping, Sequence
+from ctypes import c_int64
 
 import numpy as np
 import torch
@@ -17,18 +17,6 @@ _SLOT = _CHANGING.size + _FIXED.size
 _WORDS = np.dtype([("word", np.int64, 480)])
 _PIECE_VALUES = {"cpu": 2**14, "cuda": 2**12}
 _BEFORE_ROOTS, _AFTER_ROOTS = range(4), range(4, 6)
-
-
-def is_plain(tensor: Tensor, like: Tensor) -> bool:
-    """Tell whether a kernel may take ``tensor`` as an array of the type and device of ``like``."""
-    return (
-        type(tensor) in (Tensor, torch.nn.Parameter)
-        and tensor.dtype == like.dtype
-        and tensor.device == like.device
-        and tensor.layout == torch.strided
-        and tensor.is_contiguous()
-        and not tensor.is_neg()
-    )
 
 
 def _address(tensor: Tensor | None) -> int:
@@ -60,7 +48,7 @@ class Stacked:
         for unit, *views in zip(units, like.split(gates), gain.split(gates), strict=True):
             unit.trend, unit.gain = views
         self._on_cuda = launch.serves(like)
-        *tables, flags = _cut(units, _PIECE_VALUES[like.device.type])
+        *tables, flags = _cut(units, work, _PIECE_VALUES[like.device.type])
         self._counts = [len(table) for table in tables]
         self._bytes = bytearray(
             b"".join(
@@ -148,13 +136,9 @@ class Stacked:
                         stage,
                     )
         else:
-            loaded = library.load()
-            assert loaded is not None
-            places = (ctypes.c_void_p(_address(t)) for t in (self._tables, self._thin, flag))
-            numbers = like.dtype == torch.float64, stages.start, stages.stop
-            values = ctypes.c_int64(self._values)
-            if loaded.functions.kfac_step(library.threads(), *places, *numbers, values):
-                raise MemoryError("the optimizer's step ran out of memory")
+            places = map(library.address, (self._tables, self._thin, flag))
+            numbers = stages.start, stages.stop, c_int64(self._values)
+            library.call("step", like.dtype, *places, *numbers)
 
 
 def _thin(v: Tensor | None, gate: int) -> tuple[int, int]:
@@ -173,7 +157,7 @@ def _fixed(unit: Unit, slot: Slot, work: tuple[Tensor, Tensor] | None) -> bytes:
 
 
 def _cut(
-    units: Sequence[Unit], values: int
+    units: Sequence[Unit], work: Mapping[Unit, tuple[Tensor, Tensor]], values: int
 ) -> tuple[list[tuple[int, ...]], list[tuple[int, ...]], list[tuple[int, ...]], int]:
     """Return the pieces, gates and units of ``step.h``, and how many rows there are."""
     pieces: list[tuple[int, ...]] = []
@@ -183,14 +167,15 @@ def _cut(
     for unit in units:
         table.append((first_slot, len(gates), unit.gates, unit.votes))
         sizes = [(slot.rows, slot.mean.numel()) for slot in unit.slots]
+        by_gate, by_row = work[unit][0].stride()[:2] if unit in work else (0, 0)
         for gate in range(unit.gates):
             first_piece = len(pieces)
             for place, (all_rows, size) in enumerate(sizes, first_slot):
                 # A row takes a warp's width of time, however short it is.
                 rows, most = all_rows // unit.gates, max(1, values // max(32, size // all_rows))
                 for row in range(0, rows, most):
-                    count = min(most, rows - row)
-                    pieces.append((place, len(gates), gate * rows + row, count, flags))
+                    count, start = min(most, rows - row), gate * by_gate + row * by_row
+                    pieces.append((place, len(gates), gate * rows + row, count, flags, start))
                     flags += count
             gates.append((first_piece, len(pieces) - first_piece))
         first_slot += len(unit.slots)

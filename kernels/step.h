@@ -5,9 +5,12 @@
 // lanes, or a warp. The including file defines `index_t` and:
 //
 //   FUNCTION           the qualifiers of a function
-//   EACH(i, n)         a loop over [0, n) that the team shares
-//   SUM(i, n, ...)     the same, for a loop that adds to the named variables
-//   total(x)           the team's sum of its parts of such a variable
+//   Part<T>            what a member holds at once: a vector, or one number
+//   each<T>(n, body)   calls `body(at)` for the parts of [0, n) that fall to this member. `at(array)`
+//                      reads such a part, with zeros past the end, and `at.put(array, part)` writes it
+//   absolute, root     of a part
+//   total(part)        the team's sum
+//   EACH(i, n)         a loop over single numbers that the team shares; `total` adds those up too
 //   LEADER             true in one member
 //   converge()         returns once all members have come this far
 
@@ -28,6 +31,7 @@ struct Slot {  // A weight or a bias.
 
 struct Piece {  // Rows of one gate of one slot.
   index_t slot, gate, first_row, rows, first_flag;
+  index_t first_work;  // Where they start in `work` and `result`.
 };
 
 struct Gate {
@@ -84,23 +88,28 @@ template <class T>
 FUNCTION T larger(T a, T b) { return a > b ? a : b; }
 template <class T>
 FUNCTION T rate_of(const Slot<T>& slot) { return slot.rate_at ? T(*slot.rate_at) : T(slot.rate); }
+template <class T>
+FUNCTION index_t place(const Piece& piece, const Slot<T>& slot, index_t row) {
+  return piece.first_work + (row - piece.first_row) * slot.stride;
+}
 
 template <class T>
 FUNCTION void measure(const Tables<T>& t, index_t item) {
   const Piece piece = t.piece[item];
   const Slot<T> slot = t.slot[piece.slot];
-  T grad = 0, dot = 0, mean = 0, entries = 0;
+  const Part<T> zero{}, one = zero + 1;
+  unsigned char* const flag = t.flag + piece.first_flag;
+  Part<T> grad{}, dot{}, mean{}, entries{};
   for (index_t row = 0; slot.grad && row < piece.rows; row++) {
-    const index_t at = (piece.first_row + row) * slot.columns;
-    const T *g = slot.grad + at, *m = slot.mean + at;
-    T gg = 0, gm = 0, mm = 0, count = 0;
-    SUM(i, slot.columns, gg, gm, mm, count) {
-      gg += g[i] * g[i], gm += g[i] * m[i], mm += m[i] * m[i];
-      count += g[i] != 0 ? T(1) : T(0);
-    }
-    const bool any = total(count) > 0;
-    if (LEADER) t.flag[piece.first_flag + row] = any ? kLive : kIdle;
-    if (any) grad += gg, dot += gm, mean += mm, entries += count;
+    const index_t start = (piece.first_row + row) * slot.columns;
+    Part<T> mm{}, count{};
+    each<T>(slot.columns, [&](auto at) {
+      const Part<T> g = at(slot.grad + start), m = at(slot.mean + start);
+      grad += g * g, dot += g * m, mm += m * m, count += g != 0 ? one : zero;
+    });
+    const bool live = total(count) > 0;
+    if (LEADER) flag[row] = live ? kLive : kIdle;
+    if (live) mean += mm, entries += count;
   }
   const Sums<T> sums{total(grad), total(dot), total(mean), total(entries)};
   if (LEADER) t.sums[item] = sums;
@@ -112,7 +121,7 @@ FUNCTION void gather(const Tables<T>& t, index_t item) {
   for (index_t gate = unit.first_gate; gate < unit.first_gate + unit.gates; gate++) {
     const Sums<T>* sums = t.sums + t.gate[gate].first_piece;
     T grad = 0, dot = 0, mean = 0, entries = 0;
-    SUM(i, t.gate[gate].pieces, grad, dot, mean, entries) {
+    EACH(i, t.gate[gate].pieces) {
       grad += sums[i].grad, dot += sums[i].dot, mean += sums[i].mean, entries += sums[i].entries;
     }
     const T norm = sqrt(total(grad)), length = sqrt(total(mean));
@@ -138,7 +147,7 @@ FUNCTION void follow(Trend<T>& trend, const Constants& c, T own, T common, T vot
 template <class T>
 FUNCTION void settle(const Tables<T>& t, index_t item) {
   T cosines = 0, votes = 0;
-  SUM(i, t.gates, cosines, votes) {
+  EACH(i, t.gates) {
     cosines += t.verdict[i].votes * t.verdict[i].cosine, votes += t.verdict[i].votes;
   }
   votes = total(votes), cosines = total(cosines) / larger(votes, T(1));
@@ -187,55 +196,68 @@ FUNCTION void look_ahead(const Tables<T>& t, index_t item) {
   const Piece piece = t.piece[item];
   const Slot<T> slot = t.slot[piece.slot];
   const Verdict<T> verdict = t.verdict[piece.gate];
-  const T clip = verdict.clip, fresh = verdict.fresh;
+  const T clip = verdict.clip, fresh = verdict.fresh, count = t.trend[piece.gate].count;
   const T stale = T(1e-4) * clip * verdict.norm / sqrt(larger(verdict.entries, T(1)));
-  const T rate = larger(T(0.01), 1 / larger(t.trend[piece.gate].count, T(1)));
-  for (index_t row = piece.first_row; row < piece.first_row + piece.rows; row++) {
-    const bool any = slot.grad && fresh > 0 && t.flag[piece.first_flag + row - piece.first_row];
-    T* work = slot.square ? slot.square + row * slot.columns : slot.work + row * slot.stride;
-    if (!any) {
-      if (!slot.square) EACH(i, slot.columns) work[i] = 0;
+  const T rate = larger(T(0.01), 1 / larger(count, T(1)));
+  const Part<T> zero{}, one = zero + 1;
+  unsigned char* flag = t.flag + piece.first_flag;
+  for (index_t row = piece.first_row; row < piece.first_row + piece.rows; row++, flag++) {
+    T* const work = slot.square ? slot.square + row * slot.columns : slot.work + place(piece, slot, row);
+    if (!(slot.grad && fresh > 0 && *flag)) {
+      if (!slot.square) each<T>(slot.columns, [&](auto at) { at.put(work, zero); });
       continue;
     }
     const T *grad = slot.grad + row * slot.columns, *weight = slot.weight + row * slot.columns;
-    T* mean = slot.mean + row * slot.columns;
-    const bool adam = slot.square;
-    T energy = 0, zeros = 0;
-    SUM(i, slot.columns, energy, zeros) {
-      const T g = clip * grad[i], blend = mean[i] + fresh * (g - mean[i]);
-      const T m = (grad[i] == 0) & (fabs(blend) < stale) ? 0 : blend;
-      mean[i] = m, energy += g * g, zeros += (m == 0) | (weight[i] == 0) ? T(1) : T(0);
-      if (adam) work[i] += rate * (g * g - work[i]);
-      else work[i] = weight[i] == 0 ? 0 : m + fresh * (g - m);
-    }
-    if (total(zeros) == 0 && LEADER) t.flag[piece.first_flag + row - piece.first_row] = kPlain;
+    T* const mean = slot.mean + row * slot.columns;
+    Part<T> energy{}, plain{};
+    each<T>(slot.columns, [&](auto at) {
+      const Part<T> raw = at(grad), g = clip * raw, w = at(weight), before = at(mean);
+      const Part<T> blend = before + fresh * (g - before);
+      const Part<T> m = raw != 0 ? blend : absolute(blend) < stale ? zero : blend;
+      at.put(mean, m);
+      energy += g * g, plain += w == 0 ? zero : m == 0 ? zero : one;
+      if (slot.square) at.put(work, at(work) + rate * (g * g - at(work)));
+      else at.put(work, w == 0 ? zero : m + fresh * (g - m));
+    });
+    if (total(plain) == slot.columns && LEADER) *flag = kPlain;
     if (!slot.row_square || !slot.visited) continue;
-    energy = total(energy);
-    const T gap = t.trend[piece.gate].count - slot.visited[row];
+    const T sum = total(energy), gap = count - slot.visited[row];
     const T kept = gap == 1 ? T(0.99) : pow(T(0.99), gap);
-    if (LEADER) slot.row_square[row] = kept * slot.row_square[row] + T(0.01) * energy;
+    if (LEADER) slot.row_square[row] = kept * slot.row_square[row] + T(0.01) * sum;
   }
+}
+
+template <class T>
+FUNCTION T usual_row_square(const Tables<T>& t, const Slot<T>& slot, index_t gate) {
+  const Trend<T>& trend = t.trend[gate];
+  const T rows = larger(t.verdict[gate].entries, T(1)) / T(slot.stride);
+  return trend.level * trend.level * (1 - pow(T(0.99), trend.count)) / rows;
+}
+
+// A row's entry of a diagonal left root.
+template <class T>
+FUNCTION T row_factor(const Tables<T>& t, const Slot<T>& slot, index_t row, T usual) {
+  if (!slot.row_square || !(usual > 0)) return 1;
+  const T square = slot.row_square[row] / usual + T(t.constants.row_damping);
+  return slot.row_power == 0.5 ? 1 / sqrt(square) : pow(square, T(-slot.row_power));
 }
 
 template <class T>
 FUNCTION void measure_direction(const Tables<T>& t, index_t item) {
   const Piece piece = t.piece[item];
   const Slot<T> slot = t.slot[piece.slot];
-  const Trend<T> trend = t.trend[piece.gate];
-  const T rows = larger(t.verdict[piece.gate].entries, T(1)) / T(slot.stride);
-  const T usual = trend.level * trend.level * (1 - pow(T(0.99), trend.count)) / rows;
-  T sum = 0;
+  const T usual = usual_row_square(t, slot, piece.gate);
+  Part<T> squares{};
   for (index_t row = 0; slot.grad && usual > 0 && !slot.square && row < piece.rows; row++) {
     if (!t.flag[piece.first_flag + row]) continue;
-    T* u = slot.result + (piece.first_row + row) * slot.stride;
-    if (slot.row_square) {
-      const T square = slot.row_square[piece.first_row + row] / usual + T(t.constants.row_damping);
-      const T root = slot.row_power == 0.5 ? 1 / sqrt(square) : pow(square, T(-slot.row_power));
-      EACH(i, slot.columns) u[i] *= root;
-    }
-    SUM(i, slot.columns, sum) sum += u[i] * u[i];
+    const T* u = slot.result + place(piece, slot, piece.first_row + row);
+    const T factor = row_factor(t, slot, piece.first_row + row, usual);
+    each<T>(slot.columns, [&](auto at) {
+      const Part<T> scaled = factor * at(u);
+      squares += scaled * scaled;
+    });
   }
-  sum = total(sum);
+  const T sum = total(squares);
   if (LEADER) t.sums[item].grad = sum;
 }
 
@@ -247,46 +269,49 @@ FUNCTION void apply(const Tables<T>& t, index_t item) {
   const Verdict<T> verdict = t.verdict[piece.gate];
   const Sums<T>* sums = t.sums + t.gate[piece.gate].first_piece;
   T square = 0;
-  SUM(i, t.gate[piece.gate].pieces, square) square += sums[i].grad;
+  EACH(i, t.gate[piece.gate].pieces) square += sums[i].grad;
   square = total(square);
   const T rate = rate_of(slot), size = rate * T(slot.scale) * verdict.size;
-  const T count = t.trend[piece.gate].count, root = sqrt(larger(verdict.entries, T(1)));
-  const T scale = square > 0 ? size * root / sqrt(square) : 0;
-  const T epsilon = T(1e-6) * verdict.clip * verdict.norm / root;
+  const T count = t.trend[piece.gate].count, length = sqrt(larger(verdict.entries, T(1)));
+  const T scale = square > 0 ? size * length / sqrt(square) : 0;
+  const T epsilon = T(1e-6) * verdict.clip * verdict.norm / length;
   const T kept = 1 - rate * T(slot.weight_decay), decay = rate * T(slot.shrinkage) * verdict.decay;
-  for (index_t row = piece.first_row; row < piece.first_row + piece.rows; row++) {
-    T* weight = slot.weight + row * slot.columns;
-    if (!(verdict.fresh > 0 && t.flag[piece.first_flag + row - piece.first_row])) {
-      if (kept != 1) EACH(i, slot.columns) weight[i] *= kept;
+  const T usual = usual_row_square(t, slot, piece.gate), longest_gap = T(t.constants.longest_gap);
+  const Part<T> zero{};
+  const unsigned char* flag = t.flag + piece.first_flag;
+  for (index_t row = piece.first_row; row < piece.first_row + piece.rows; row++, flag++) {
+    T* const weight = slot.weight + row * slot.columns;
+    if (!(verdict.fresh > 0 && *flag)) {
+      if (kept != 1) each<T>(slot.columns, [&](auto at) { at.put(weight, kept * at(weight)); });
       continue;
     }
     T shrunk = kept;
     if (slot.visited) {
-      const T gap = larger(T(1), smaller(count - slot.visited[row], T(t.constants.longest_gap)));
-      shrunk /= 1 + decay * gap;
+      shrunk /= 1 + decay * larger(T(1), smaller(count - slot.visited[row], longest_gap));
       converge();
       if (LEADER) slot.visited[row] = count;
     }
     const T *grad = slot.grad + row * slot.columns, *mean = slot.mean + row * slot.columns;
     if (slot.square) {
       const T* v = slot.square + row * slot.columns;
-      EACH(i, slot.columns) {
-        const T moved = shrunk * weight[i] - size * mean[i] / (sqrt(v[i]) + epsilon);
-        const T unmoved = kept * weight[i];
-        weight[i] = ((mean[i] == 0) | (weight[i] == 0)) & (grad[i] == 0) ? unmoved : moved;
-      }
+      each<T>(slot.columns, [&](auto at) {
+        const Part<T> w = at(weight), m = at(mean), unmoved = kept * w;
+        const Part<T> moved = shrunk * w - size * m / (root(at(v)) + epsilon);
+        at.put(weight, at(grad) != 0 ? moved : m == 0 ? unmoved : w == 0 ? unmoved : moved);
+      });
       continue;
     }
-    const T* u = slot.result + row * slot.stride;
-    if (t.flag[piece.first_flag + row - piece.first_row] == kPlain) {
-      EACH(i, slot.columns) weight[i] = shrunk * weight[i] - scale * u[i];
-    } else {
-      EACH(i, slot.columns) {
-        const T w = weight[i], plain = grad[i] > 0 ? -size : grad[i] < 0 ? size : 0;
-        const T moved = shrunk * w - scale * u[i], unmoved = kept * w;
-        weight[i] = w == 0 ? plain : (mean[i] == 0) & (grad[i] == 0) ? unmoved : moved;
-      }
+    const T *u = slot.result + place(piece, slot, row);
+    const T along = scale * row_factor(t, slot, row, usual);
+    if (*flag == kPlain) {
+      each<T>(slot.columns, [&](auto at) { at.put(weight, shrunk * at(weight) - along * at(u)); });
+      continue;
     }
+    each<T>(slot.columns, [&](auto at) {
+      const Part<T> w = at(weight), g = at(grad), moved = shrunk * w - along * at(u);
+      const Part<T> by_sign = g > 0 ? zero - size : g < 0 ? zero + size : zero;
+      at.put(weight, w == 0 ? by_sign : g != 0 ? moved : at(mean) == 0 ? kept * w : moved);
+    });
   }
 }
 

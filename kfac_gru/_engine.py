@@ -58,7 +58,8 @@ class Engine:
         if not callable(loss_terms):
             require_number("loss_terms", loss_terms, above=True)
         self.plan, self.ranks = Plan(scope), ranks
-        self.recorder, self.watcher, self.guard = Recorder(recipe, capture), Watcher(), Guard()
+        self.recorder = Recorder(recipe, capture, kernels)
+        self.watcher, self.guard = Watcher(), Guard(kernels)
         self.kernels, self.scaler, self.loss_terms = kernels, scaler, loss_terms
         self.next_factors = self.next_roots = self.revision = 0
         self.graphed = self.late = False

@@ -7,6 +7,8 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
+from .kernels._moments import native_norm
+
 Gradients = dict[Tensor, Tensor]
 #: 1 or 0: a number if the host has seen it, and else a tensor on the device.
 Flag = float | Tensor
@@ -54,8 +56,8 @@ class Guard:
         skipped: leaves out those that the device has not yet reported.
     """
 
-    def __init__(self) -> None:
-        self.skipped = 0
+    def __init__(self, kernels: bool) -> None:
+        self.skipped, self._kernels = 0, kernels
         self._masked: Tensor | None = None
 
     def check(self, grads: Gradients, wait: bool, overflow: Tensor | None) -> Checked | None:
@@ -63,7 +65,11 @@ class Guard:
 
         ``overflow`` is a ``GradScaler``'s verdict. Such steps are expected, and so not counted.
         """
-        norms = torch._foreach_norm([g.values() if g.is_sparse else g for g in grads.values()])
+        values = [g.values() if g.is_sparse else g for g in grads.values()]
+        known = native_norm(values) if self._kernels and _is_free_to_read(values[0]) else None
+        if known is not None:
+            return self._judge(grads, known, overflow)
+        norms = torch._foreach_norm(values)
         device = norms[0].device
         norm = torch.linalg.vector_norm(torch.stack([part.to(device) for part in norms]))
         if self._masked is None or self._masked.device != device:
@@ -71,11 +77,7 @@ class Guard:
             self._masked = norm.new_zeros((), dtype=torch.float32)
         # The flags of a masked step live on one device, so a model on several always waits.
         if wait or any(part.device != device for part in norms) or _is_free_to_read(norm):
-            if overflow is not None and overflow:
-                return None
-            finite = (value := float(norm)) < float("inf")
-            self.count(0 if finite else 1)
-            return Checked(grads, 1.0, value) if finite else None
+            return self._judge(grads, float(norm), overflow)
         good = norm < float("inf")
         if overflow is None:
             self._masked.add_(~good)  # In place, so that a CUDA graph counts too.
@@ -84,6 +86,13 @@ class Guard:
             self._masked.add_(fits & ~good)
             good &= fits
         return Checked(grads, good.to(norm.dtype), norm)
+
+    def _judge(self, grads: Gradients, norm: float, overflow: Tensor | None) -> Checked | None:
+        if overflow is not None and overflow:
+            return None
+        finite = norm < float("inf")
+        self.count(0 if finite else 1)
+        return Checked(grads, 1.0, norm) if finite else None
 
     def count(self, new: int = 0) -> int:
         """Add ``new`` and the device's masked steps to the skipped ones, and return the sum."""

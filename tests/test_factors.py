@@ -43,9 +43,11 @@ def delivered(monkeypatch):
     """The rows that captures hand to each site."""
     rows, add = {}, Site.add
 
-    def spy(site, new, *rest):
-        rows.setdefault(site, []).append(new)
-        add(site, new, *rest)
+    def spy(site, new, total, path, chosen=None):
+        joined = {k: torch.cat(v, 1) if isinstance(v, tuple) else v for k, v in new.items()}
+        read = {k: v if chosen is None else v[chosen] for k, v in joined.items()}
+        rows.setdefault(site, []).append(read)
+        add(site, new, total, path, chosen)
 
     monkeypatch.setattr(Site, "add", spy)
     return rows

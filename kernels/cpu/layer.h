@@ -34,7 +34,7 @@ struct Layer {
   Kind kind;
   Activation activations[3];  // An RNN's one, or a GRU's reset, update and new gate.
   Index reset_after, update_first, flip_z;
-  Index is_double, reverse, steps, rows, input, hidden;
+  Index reverse, steps, rows, input, hidden;
   Index state;  // The width of h, which an LSTM's projection makes less than `hidden`.
   Index kept;   // The width of a row of the reserve.
   Index keeps;  // Whether the reserve has a place for every row, or for one time step's only.

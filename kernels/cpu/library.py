@@ -1,13 +1,19 @@
-"""Load the build of the library that suits this processor."""
+"""Load the build of the library that suits this processor, and call it."""
 
 import ctypes
 import platform
 import warnings
+from collections.abc import Iterable
 from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor
+
+from .._plain import is_strided
+
+CPU, DTYPES = torch.device("cpu"), (torch.float32, torch.float64)
 
 
 class Library(NamedTuple):
@@ -54,6 +60,29 @@ def _team_starter() -> int | None:
     return None if start is None else ctypes.cast(start, ctypes.c_void_p).value
 
 
-def threads() -> Any:
-    """Return the ``const Threads*`` argument that stands for torch's threads."""
-    return ctypes.byref(_Threads(_team_starter(), torch.get_num_threads()))
+def serves(x: Tensor, others: Iterable[Tensor | None], contiguous: bool = False) -> bool:
+    """Tell whether the library may take a call's tensors, which otherwise belong to torch."""
+    tensors, dtype = [t for t in (x, *others) if t is not None], x.dtype
+    return (
+        dtype in DTYPES
+        and all(is_strided(t, dtype, CPU) and t.numel() for t in tensors)
+        and (not contiguous or all(map(Tensor.is_contiguous, tensors)))
+        and not torch.is_autocast_enabled("cpu")
+        and not torch._C._len_torch_dispatch_stack()
+        and torch.autograd.forward_ad._current_level < 0
+        and load() is not None
+    )
+
+
+def address(tensor: Tensor | None) -> ctypes.c_void_p:
+    """Return a pointer argument."""
+    return ctypes.c_void_p(None if tensor is None else tensor.data_ptr())
+
+
+def call(name: str, dtype: torch.dtype, *arguments: Any) -> None:
+    """Run ``kfac_<name>`` on torch's threads. Every function takes those first, then the type."""
+    loaded, threads = load(), _Threads(_team_starter(), torch.get_num_threads())
+    assert loaded is not None
+    function = getattr(loaded.functions, f"kfac_{name}")
+    if function(ctypes.byref(threads), dtype == torch.float64, *arguments):
+        raise MemoryError(f"no memory is left for the buffers of the CPU kernel {name!r}")

@@ -193,6 +193,22 @@ void Packed<T>::multiply(Matrix<T> c, Matrix<T> a, Matrix<T> plus) const {
 }
 
 template <class T>
+void Packed<T>::add_lower_square(const Threads& team, Matrix<T> c) const {
+  const Index panels = ceil_div(columns_, kPanel<T>);
+  const Threads alone{nullptr, 1};
+  const bool shared = team.tasks(panels, rows_ * columns_ * columns_ / 2) > 1;
+  parallel(shared ? team : alone, panels, [&](Index task) {
+    const Index first = (panels - 1 - task) * kPanel<T>, height = least(kPanel<T>, columns_ - first);
+    const Matrix<T> strip = c.row_range(first, height).column_range(0, first + height);
+    for (Index k = 0; k < rows_; k += kDepth) {
+      T* const slab = panels_.data() + k * padded<T>(columns_);
+      const Index depth = least(kDepth, rows_ - k);
+      multiply_slab(strip, {slab + first * depth, height, depth, 1, padded<T>(height)}, slab, strip);
+    }
+  });
+}
+
+template <class T>
 void multiply(const Threads& threads, Matrix<T> c, Matrix<T> a, Matrix<T> b, Matrix<T> plus,
               T* sums) {
   const Index work = c.rows * padded<T>(c.columns) * a.columns;

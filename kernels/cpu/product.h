@@ -55,7 +55,28 @@ class Packed {
 
   // c = a b + plus, on this thread. `plus` may be `c` or empty; the rows of `a` are contiguous.
   void multiply(Matrix<T> c, Matrix<T> a, Matrix<T> plus = {}) const;
+
+  // c += bᵀ b on and below the diagonal. Some entries above it change too.
+  void add_lower_square(const Threads& threads, Matrix<T> c) const;
 };
+
+// Overwrites the entries above the diagonal with those below.
+template <class T>
+void mirror_lower(Matrix<T> c) {
+  constexpr Index lanes = kLanes<T>;
+  for (Index row = 0; row < c.rows; row += lanes) {
+    const Index height = least(lanes, c.rows - row);
+    for (Index column = 0; column < row; column += lanes) {
+      Vector<T> square[lanes];
+      UNROLL for (Index i = 0; i < lanes; i++)
+        square[i] = i < height ? load(c[row + i] + column) : Vector<T>{};
+      transpose(square);
+      UNROLL for (Index i = 0; i < lanes; i++) store(c[column + i] + row, square[i], height);
+    }
+    for (Index i = row; i < row + height; i++)
+      for (Index j = row; j < i; j++) c[j][i] = c[i][j];
+  }
+}
 
 // c = a b + plus, where `plus` may be `c` or empty. With `sums`, which needs a transposed `a`, the
 // sum of each row of `a` is stored there too.

@@ -1,6 +1,7 @@
 // Vectors of the widest kind that the compiler's flags allow, and the functions of a gate.
 #pragma once
 
+#include <cmath>
 #include <cstdint>
 #include <cstring>
 #include <type_traits>
@@ -25,9 +26,9 @@ constexpr int kVectorBytes = 16, kRegisters = 32;
 constexpr int kVectorBytes = 16, kRegisters = 16;
 #endif
 
-template <class T>
+template <class T, int kBytes = kVectorBytes>
 struct VectorOf {
-  typedef T type __attribute__((vector_size(kVectorBytes)));
+  typedef T type __attribute__((vector_size(kBytes)));
 };
 template <class T>
 using Vector = typename VectorOf<T>::type;
@@ -63,6 +64,13 @@ INLINE Vector<T> load(const T* from, Index count = kLanes<T>) {
   for (Index lane = 0; lane < count; lane++) some[lane] = from[lane];
   return some;
 #endif
+}
+
+// Reads as `load` does, on a walk through a long array: the processor alone would stall at each page.
+template <class T>
+INLINE Vector<T> stream(const T* from, Index count = kLanes<T>) {
+  __builtin_prefetch((const void*)((std::uintptr_t)from + 2048));
+  return load(from, count);
 }
 
 // Writes the first `count` lanes, or all if there are fewer.
@@ -104,6 +112,31 @@ INLINE void transpose(V (&rows)[n]) {
     }
     UNROLL for (int i = 0; i < n; i++) rows[i] = mixed[i];
   }
+}
+
+// The sum of the lanes, by halves.
+template <class V>
+INLINE auto total(V values) {
+  if constexpr (std::is_floating_point_v<V>) {
+    return values;
+  } else if constexpr (sizeof(V) == 2 * sizeof(Scalar<V>)) {
+    return values[0] + values[1];
+  } else {
+    typename VectorOf<Scalar<V>, sizeof(V) / 2>::type halves[2];
+    std::memcpy(halves, &values, sizeof values);
+    return total(halves[0] + halves[1]);
+  }
+}
+
+template <class V>
+INLINE V absolute(V x) {
+  return x < 0 ? -x : x;
+}
+
+template <class V>
+INLINE V root(V x) {
+  _Pragma("omp simd") for (Index i = 0; i < kLanes<Scalar<V>>; i++) x[i] = std::sqrt(x[i]);
+  return x;
 }
 
 // NaN passes through.

@@ -10,13 +10,29 @@ using std::fabs;
 using std::pow;
 using std::sqrt;
 
-#define PRAGMA(...) _Pragma(#__VA_ARGS__)
 #define FUNCTION inline
-#define EACH(i, n) PRAGMA(omp simd) for (index_t i = 0; i < (n); i++)
-#define SUM(i, n, ...) PRAGMA(omp simd reduction(+ : __VA_ARGS__)) for (index_t i = 0; i < (n); i++)
+#define EACH(i, n) for (index_t i = 0; i < (n); i++)
 #define LEADER true
-#define total(x) (x)
 #define converge()
+
+template <class T>
+using Part = Vector<T>;
+
+template <class T, bool kWhole>
+struct At {
+  Index first, count;
+
+  INLINE Part<T> operator()(const T* array) const { return stream(array + first, lanes()); }
+  INLINE void put(T* array, Part<T> part) const { store(array + first, part, lanes()); }
+  INLINE Index lanes() const { return kWhole ? kLanes<T> : count; }
+};
+
+template <class T, class Body>
+INLINE void each(Index n, const Body& body) {
+  Index i = 0;
+  for (; i + kLanes<T> <= n; i += kLanes<T>) body(At<T, true>{i, 0});
+  if (n % kLanes<T>) body(At<T, false>{i, n % kLanes<T>});
+}
 
 #include "../step.h"
 #include "thin.h"
@@ -43,8 +59,8 @@ void run(const Threads& threads, const void* memory, const void* roots, const vo
 
 // Runs the stages in [first, end) over parameters that hold `values` numbers in all. `live` is null,
 // or points at a zero if the step is to change nothing. Returns nonzero if memory ran out.
-EXPORT int kfac_step(const Threads* threads, const void* tables, const void* thin, const void* live,
-                     int is_double, int first, int end, Index values) try {
+EXPORT int kfac_step(const Threads* threads, int is_double, const void* tables, const void* thin,
+                     const void* live, int first, int end, Index values) try {
   (is_double ? run<double> : run<float>)(*threads, tables, thin, live, first, end, values);
   return 0;
 } catch (const std::bad_alloc&) {

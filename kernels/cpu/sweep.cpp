@@ -146,11 +146,9 @@ void sweep(const Threads& threads, const Layer& layer, bool back) {
 }  // namespace
 
 // Returns 0, or 1 if memory ran out.
-EXPORT int kfac_sweep(const Threads* threads, const Layer* layer, int back) {
-  try {
-    (layer->is_double ? sweep<double> : sweep<float>)(*threads, *layer, back);
-    return 0;
-  } catch (const std::bad_alloc&) {
-    return 1;
-  }
+EXPORT int kfac_sweep(const Threads* threads, int is_double, const Layer* layer, int back) try {
+  (is_double ? sweep<double> : sweep<float>)(*threads, *layer, back);
+  return 0;
+} catch (const std::bad_alloc&) {
+  return 1;
 }

@@ -3,25 +3,23 @@
 import ctypes
 from array import array
 from collections.abc import Callable, Iterable, Sequence
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from .. import _cell
 from .._activation import NAMES
 from .._cell import Cell, Weights
+from .._plain import is_strided
 from . import library
 
 #: Called after backward with the input rows and the reserve, which then holds the gate gradients.
 Observer = Callable[[Tensor, Tensor], None]
 
-DTYPES = (torch.float32, torch.float64)
 _GRADIENTS = tuple(f"d_{name}" for name in Weights._fields)
-_COUNTS = (
-    "reset_after update_first flip_z is_double reverse steps rows input hidden state kept keeps"
-)
+_COUNTS = "reset_after update_first flip_z reverse steps rows input hidden state kept keeps"
 _ARRAYS = ("sizes", "x", *Weights._fields, "reserve", "y", "h", "c", "dx", *_GRADIENTS)
 
 
@@ -51,29 +49,6 @@ def reserve_widths(cell: Cell, weights: Weights) -> dict[str, int]:
     return {"g": 4 * hidden, "c": hidden, "h": state} | projected
 
 
-def _is_plain(tensor: Tensor, dtype: torch.dtype) -> bool:
-    return (
-        type(tensor) in (Tensor, nn.Parameter)
-        and tensor.dtype == dtype
-        and tensor.is_cpu
-        and tensor.layout == torch.strided
-        and not (tensor.is_nested or tensor.is_neg())
-        and torch._C._has_storage(tensor)  # The wrappers of vmap have none.
-    )
-
-
-def serves(x: Tensor, others: Iterable[Tensor | None]) -> bool:
-    """Tell whether the kernels cover a call, which otherwise belongs to torch."""
-    return (
-        x.dtype in DTYPES
-        and all(t is None or (_is_plain(t, x.dtype) and t.numel()) for t in (x, *others))
-        and not torch.is_autocast_enabled("cpu")
-        and not torch._C._len_torch_dispatch_stack()
-        and torch.autograd.forward_ad._current_level < 0
-        and library.load() is not None
-    )
-
-
 def _check(cell: Cell, x: Tensor, sizes: list[int], initial: Sequence[Tensor], w: Weights) -> None:
     if sum(sizes) != x.shape[:-1].numel() or sizes[-1] < 1 or sizes != sorted(sizes, reverse=True):
         raise ValueError(
@@ -99,17 +74,16 @@ def _template(cell: Cell) -> _Layer:
     return _Layer(kind, activations, cell.reset_after, cell.update_first, cell.flip_z)
 
 
-def _run(layer: _Layer, sizes: list[int], backward: bool, arrays: dict[str, Tensor | None]) -> None:
+def _run(
+    layer: _Layer, x: Tensor, sizes: list[int], backward: bool, arrays: dict[str, Tensor | None]
+) -> None:
     """Call the library. ``arrays`` are contiguous and have the shapes that ``layer`` implies."""
     layer, counts = _Layer.from_buffer_copy(layer), array("q", sizes)
     layer.sizes = counts.buffer_info()[0]
     for name, tensor in arrays.items():
         if tensor is not None:
             setattr(layer, name, tensor.data_ptr())
-    loaded = library.load()
-    assert loaded is not None
-    if loaded.functions.kfac_sweep(library.threads(), ctypes.byref(layer), backward):
-        raise MemoryError("no memory is left for a packed copy of a recurrent layer's weights")
+    library.call("sweep", x.dtype, ctypes.byref(layer), backward)
 
 
 def _dense(tensors: Iterable[Tensor | None]) -> list[Tensor | None]:
@@ -125,14 +99,14 @@ def _forward(
 ) -> tuple[_Layer, Tensor, tuple[Tensor, ...]]:
     weights, states = Weights(*rest[:5]), [_copy(state) for state in rest[5:]]
     layer = _Layer.from_buffer_copy(_template(cell))
-    layer.is_double, layer.reverse, layer.keeps = x.dtype == torch.float64, reverse, keeps
+    layer.reverse, layer.keeps = reverse, keeps
     layer.steps, layer.rows, layer.input = len(sizes), sum(sizes), x.shape[-1]
     layer.hidden, layer.state = len(weights.weight_hh) // cell.gates, states[0].shape[2]
     layer.kept = sum(reserve_widths(cell, weights).values())
     reserve = x.new_empty(layer.rows if keeps else sizes[0], layer.kept)
     y = x.new_empty(*x.shape[:-1], layer.state)
     arrays = dict(zip((*Weights._fields, "h", "c"), _dense((*weights, *states)), strict=False))
-    _run(layer, sizes, False, arrays | {"x": x, "reserve": reserve, "y": y})
+    _run(layer, x, sizes, False, arrays | {"x": x, "reserve": reserve, "y": y})
     return layer, reserve, (y, *states)
 
 
@@ -143,6 +117,7 @@ class _Sweep(torch.autograd.Function):
     def forward(ctx: Any, call: tuple[Any, ...], *inputs: Any) -> tuple[Tensor, ...]:
         ctx.call = cell, sizes, reverse, _ = call
         ctx.layer, reserve, outputs = _forward(cell, sizes, reverse, True, *inputs)
+        ctx.dtype = reserve.dtype
         ctx.shapes = [None if t is None else t.shape for t in (reserve, *inputs)]
         ctx.save_for_backward(reserve, *inputs)
         ctx.set_materialize_grads(False)
@@ -153,14 +128,14 @@ class _Sweep(torch.autograd.Function):
         cell, sizes, reverse, observers = ctx.call
         saved, wanted = ctx.saved_tensors, ctx.needs_input_grad[1:]
         reserve, *inputs = saved
-        dtype = torch.float64 if ctx.layer.is_double else torch.float32
+        fits = partial(is_strided, dtype=ctx.dtype, device=library.CPU)
         for tensor, shape in zip(saved, ctx.shapes, strict=True):
-            if tensor is not None and not (tensor.shape == shape and _is_plain(tensor, dtype)):
+            if tensor is not None and not (tensor.shape == shape and fits(tensor)):
                 raise RuntimeError(
                     "a recurrent layer's tensor changed its shape, type or device between the "
                     "forward and the backward pass"
                 )
-        plain = all(grad is None or _is_plain(grad, dtype) for grad in grads)
+        plain = all(grad is None or fits(grad) for grad in grads)
         if plain and not torch.is_grad_enabled():
             return None, *_backward(ctx, reserve, inputs, wanted, grads)
         with torch.no_grad():
@@ -190,7 +165,7 @@ def _backward(
     ]
     names = ("reserve", "y", "x", *Weights._fields, "dx", *_GRADIENTS, "h", "c")
     arrays = [reserve, *_dense((grads[0], *inputs[:6])), *results]
-    _run(ctx.layer, sizes, True, dict(zip(names, arrays, strict=False)))
+    _run(ctx.layer, x, sizes, True, dict(zip(names, arrays, strict=False)))
     for observe in observers:
         observe(x.flatten(0, -2), reserve)
     return results
@@ -226,7 +201,7 @@ def sweep(
     reverse: bool,
     observers: Sequence[Observer] = (),
 ) -> tuple[Tensor, ...]:
-    """Do what the twin :func:`.._cell.sweep` does, for tensors that :func:`serves` accepts."""
+    """Do what the twin :func:`.._cell.sweep` does, for tensors that ``library.serves`` accepts."""
     _check(cell, x, sizes, initial, weights)
     inputs: tuple[Any, ...] = (x.contiguous(), *weights, *initial)
     if torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in inputs):

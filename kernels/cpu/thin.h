@@ -1,5 +1,6 @@
 // The step of a gate whose only root is a thin right one, I - VᵀV. Such a product costs little but
 // its passes over memory, so each piece is multiplied while it is still in the cache.
+// Such gates go one after another, and so may share their matrix.
 // Include this after `step.h`.
 #pragma once
 
@@ -27,10 +28,10 @@ void step_thin(const Threads& team, const Tables<T>& t, Gate gate, Thin<T> thin)
   parallel(threads, bias - first, [&](Index i) {
     const Piece piece = t.piece[first + i];
     look_ahead(t, first + i);
-    const auto m = dense<T>(slot.work + piece.first_row * slot.stride, piece.rows, slot.stride);
+    const auto m = dense<T>(slot.work + piece.first_work, piece.rows, slot.stride);
     const auto p = dense<T>(parts.data() + (piece.first_row - first_row) * thin.rank, m.rows, v.rows);
     down.multiply(p, m);
-    EACH(j, p.rows * p.columns) p.data[j] = -p.data[j];
+    each<T>(p.rows * p.columns, [&](auto at) { at.put(p.data, -at(p.data)); });
     up.multiply(m, p, m);
     measure_direction(t, first + i);
   });

@@ -5,7 +5,6 @@
 
 #define FUNCTION __device__ inline
 #define EACH(i, n) for (index_t i = threadIdx.x % WARP; i < (n); i += WARP)
-#define SUM(i, n, ...) EACH(i, n)
 #define LEADER (threadIdx.x % WARP == 0)
 
 FUNCTION void converge() { __syncwarp(); }
@@ -13,6 +12,24 @@ FUNCTION void converge() { __syncwarp(); }
 FUNCTION real_t total(real_t part) {
   for (int lanes = WARP / 2; lanes; lanes /= 2) part += __shfl_xor_sync(0xffffffffu, part, lanes);
   return part;
+}
+
+FUNCTION real_t absolute(real_t x) { return fabs(x); }
+FUNCTION real_t root(real_t x) { return sqrt(x); }
+
+template <class T>
+using Part = T;
+
+struct At {
+  index_t i;
+
+  FUNCTION real_t operator()(const real_t* array) const { return array[i]; }
+  FUNCTION void put(real_t* array, real_t part) const { array[i] = part; }
+};
+
+template <class T, class Body>
+FUNCTION void each(index_t n, const Body& body) {
+  EACH(i, n) body(At{i});
 }
 
 #include "step.h"

@@ -112,7 +112,9 @@ class Capture(ABC):
         recipe = self.recorder.recipe
 
         def side(key: str, index: tuple[int, ...], width: int, **form: Any) -> Side:
-            factor = Factor(join(site.name, key), counts[key], width, **form)
+            factor = Factor(
+                join(site.name, key), counts[key], width, kernels=self.recorder.kernels, **form
+            )
             return Side(site.factors.setdefault(key, factor), index)
 
         for matrix in matrices:

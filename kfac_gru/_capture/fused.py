@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from ..kernels._cell import STOCK
 from ..kernels._stack import Pass, Stack, run_direction
 from ..kernels.cpu import library
-from ..kernels.cpu.sweep import DTYPES, serves
+from ..kernels.cpu.library import DTYPES, serves
 from . import override
 from .override import Function
 

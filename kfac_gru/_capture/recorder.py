@@ -112,6 +112,7 @@ class Recorder:
 
     Attributes:
         path: the capture path that the user asked for.
+        kernels: whether native code may run.
         layouts: for each cuDNN configuration checked so far, whether its layout held.
         trials: how often each has been checked.
         mismatched: whether any has been found wrong.
@@ -119,8 +120,8 @@ class Recorder:
         has_ddp: whether the model is in a DistributedDataParallel wrapper.
     """
 
-    def __init__(self, recipe: Settings, path: str) -> None:
-        self.recipe, self.path = recipe, path
+    def __init__(self, recipe: Settings, path: str, kernels: bool) -> None:
+        self.recipe, self.path, self.kernels = recipe, path, kernels
         self.step = 0
         self.sites: list[Site] = []
         self.trained: set[Tensor] = set()

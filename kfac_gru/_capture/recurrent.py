@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from .._curvature.block import Site
+from .._curvature.block import CutRows, Site
 from .._curvature.factor import real_type
 from ..kernels._cell import Weights
 from ..kernels._stack import Pass, run_direction
@@ -18,7 +18,6 @@ from .recorder import Tensors
 from .sweep import Sample, Sweep
 
 Rows = dict[str, Tensor]
-_PIECE_ROWS, _PIECE_VALUES = 256, 2**17
 
 
 class Kind(NamedTuple):
@@ -31,7 +30,7 @@ class Kind(NamedTuple):
 
     matrices: tuple[Matrix, ...]
     rows: Callable[[Sweep], Rows]
-    from_reserve: Callable[[Rows], Rows]
+    from_reserve: Callable[[Rows], CutRows]
 
 
 @dataclass
@@ -81,13 +80,9 @@ class RecurrentCapture(Capture):
     def _read_reserve(
         self, site: Site, sizes: list[int], widths: dict[str, int], x: Tensor, reserve: Tensor
     ) -> None:
-        chosen = self._sample(site, sizes, x).rows
-        chosen = torch.arange(len(x), device=x.device) if chosen is None else chosen
-        # This is the peak of a step's memory, so the copies are made a piece at a time.
-        for piece in chosen.split(max(_PIECE_ROWS, _PIECE_VALUES // reserve.shape[1])):
-            parts = reserve[piece].unsqueeze(1).split(list(widths.values()), 2)
-            rows = dict(zip(widths, parts, strict=True), x=x[piece].unsqueeze(1))
-            site.add(self.kind.from_reserve(rows), len(x) * len(piece) / len(chosen), "fused")
+        parts = reserve.unsqueeze(1).split(list(widths.values()), 2)
+        rows = self.kind.from_reserve(dict(zip(widths, parts, strict=True), x=x.unsqueeze(1)))
+        site.add(rows, len(x), "fused", self._sample(site, sizes, x).rows)
 
     def _sample(self, site: Site, sizes: list[int], like: Tensor) -> Sample:
         return Sample(sizes, self.recorder.choose(site, sizes[0], sum(sizes) / sizes[0]), like)

@@ -13,8 +13,9 @@ from torch import Tensor
 from .._guard import Flag
 from .._settings import Settings
 from ..distributed._communicator import Communicator
+from ..kernels._moments import blend
 from .block import Site
-from .factor import Factor, diagonal, per_matrix
+from .factor import Factor, diagonal
 
 
 def fold(
@@ -45,21 +46,40 @@ def fold(
         reduced = next(iter(levels.values())).new_tensor(counts)
         group.sum("counts", [*levels.values(), reduced])
         counts = reduced.tolist()
+    alike: dict[tuple[object, bool], dict[Factor, float]] = {}
     for site, (rows, repeated) in zip(sites, counts, strict=True):
         if not rows:
             continue
         site.pending, site.load = False, round(rows - repeated)
         for factor in site.factors.values():
-            square, level = sums[factor], levels[factor]
-            valid = level.isfinite() & (live > 0)
-            if factor not in outputs:
-                square.mul_(group.size / rows)
-            elif recipe._needs.relative:  # Each step counts alike, whatever the scale of its loss.
-                valid &= level > torch.finfo(level.dtype).tiny
-                square.div_(per_matrix(level / group.size, square))
-            else:
-                square.mul_(group.size * rows)
-            factor.blend(square, valid, recipe.factor_decay)
+            # With relative factors each step counts alike, whatever the scale of its loss.
+            relative = factor in outputs and recipe._needs.relative
+            divisor = 1 if relative else 1 / rows if factor in outputs else rows
+            kind = (sums[factor].device, sums[factor].dtype), relative
+            alike.setdefault(kind, {})[factor] = divisor / group.size
+    for (_, relative), divisors in alike.items():
+        _blend(divisors, levels, relative, recipe.factor_decay, live)
+
+
+def _blend(
+    divisors: dict[Factor, float],
+    levels: dict[Factor, Tensor],
+    relative: bool,
+    decay: float,
+    live: Flag,
+) -> None:
+    """Move the averages of factors of one type and device. All their rates are found at once."""
+    level = torch.cat([levels[factor] for factor in divisors])
+    valid = level.isfinite() & (live > 0)
+    if relative:
+        valid &= level > torch.finfo(level.dtype).tiny
+    averages, flags = zip(*(factor.running(level) for factor in divisors), strict=True)
+    seen, counts = torch.cat(flags), [factor.shape[0] for factor in divisors]
+    rates = (valid * (1 - decay * seen.to(level.dtype))).split(counts)
+    for (factor, divisor), average, rate in zip(divisors.items(), averages, rates, strict=True):
+        own = levels[factor] if relative else None
+        blend(average, factor.sums(level), rate, divisor, own, factor.kernels)
+    torch._foreach_copy_(flags, (seen | valid).split(counts))
 
 
 def agree(sites: Sequence[Site], group: Communicator) -> None:

@@ -1,5 +1,6 @@
 """Blocks: a weight tensor and its bias, tied to the Kronecker factors that precondition them."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
@@ -11,6 +12,8 @@ from .factor import Factor
 #: A gate passes on part of a signal, sets how long the state lasts, or proposes the new state.
 Role = Literal["filter", "memory", "candidate", "plain"]
 Kind = Literal["recurrent", "dense", "embedding", "attention"]
+#: By key, ``[rows, count, width]``, or its parts along ``count`` where to join them takes a copy.
+CutRows = Mapping[str, Tensor | tuple[Tensor, ...]]
 
 
 class Factors(NamedTuple):
@@ -140,10 +143,12 @@ class Site:
     pending: bool = True
     load: int = 0
 
-    def add(self, rows: dict[str, Tensor], total: float, path: str) -> None:
-        """Add a sample that stands for ``total`` rows."""
+    def add(self, rows: CutRows, total: float, path: str, chosen: Tensor | None = None) -> None:
+        """Add a sample that stands for ``total`` rows: all of ``rows``, or the ``chosen`` ones."""
         for key, factor in self.factors.items():
-            factor.add(rows[key], total / len(rows[key]), self.blocks[0].weight)
+            parts = (own,) if isinstance(own := rows[key], Tensor) else own
+            count = len(parts[0] if chosen is None else chosen)
+            factor.add(parts, chosen, total / count, self.blocks[0].weight)
         self.rows += total
         self.path = path
 

@@ -1,23 +1,16 @@
 """A Kronecker factor: the sums of the current step, and their running average."""
 
-import math
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
+
+from ..kernels import _moments
 
 
 def real_type(dtype: torch.dtype) -> torch.dtype:
     """Return the type in which the state of a ``dtype`` parameter is kept: at least float32."""
     return dtype if dtype == torch.float64 else torch.float32
-
-
-def flush_tiny(values: Tensor, *, squared: bool = False) -> Tensor:
-    """Zero the values whose squares are denormal, which slows a CPU down a hundredfold.
-
-    With ``squared``, the values are decaying squares already, and go shortly before that.
-    """
-    tiny = torch.finfo(values.dtype).tiny
-    return torch.nn.functional.hardshrink(values, 1e3 * tiny if squared else math.sqrt(tiny))
 
 
 def diagonal(factors: Tensor) -> Tensor:
@@ -34,12 +27,21 @@ class Factor:
             of all ranks' estimates is the true average.
         seen: for each matrix, whether ``average`` holds anything yet.
         wild: a row this many times as long as the median one counts at the median's length.
+        kernels: whether native code may run.
     """
 
     def __init__(
-        self, name: str, count: int, width: int, *, bias: bool, dense: bool, wild: float | None
+        self,
+        name: str,
+        count: int,
+        width: int,
+        *,
+        bias: bool,
+        dense: bool,
+        wild: float | None,
+        kernels: bool,
     ) -> None:
-        self.name, self.bias, self.wild = name, bias, wild
+        self.name, self.bias, self.wild, self.kernels = name, bias, wild, kernels
         size = width + bias
         self.shape = (count, size, size) if dense else (count, size)
         self.square: Tensor | None = None
@@ -52,38 +54,25 @@ class Factor:
             self.square = like.new_zeros(self.shape, dtype=real_type(like.dtype))
         return self.square
 
-    def add(self, rows: Tensor, weight: float, like: Tensor) -> None:
-        """Add rows ``[n, count, width]``, or the indices ``[n]`` of one-hot rows."""
+    def add(
+        self, parts: Sequence[Tensor], chosen: Tensor | None, weight: float, like: Tensor
+    ) -> None:
+        """Add rows ``[n, count, width]``, cut along ``count``, or the indices of one-hot rows."""
         square = self.sums(like)
-        if not rows.is_floating_point():
-            square[0].index_add_(0, rows, square.new_full(rows.shape, weight))
-            return
-        rows = flush_tiny(rows.to(square))
-        if self.bias:
-            rows = torch.nn.functional.pad(rows, (0, 1), value=1.0)
-        if self.wild is not None:
-            lengths = torch.linalg.vector_norm(rows, dim=2, keepdim=True)
-            usual = lengths.where(lengths > 0, math.nan).nanmedian(0).values  # Padding is zero.
-            rows = rows * torch.where(lengths > self.wild * usual, usual / lengths, 1)
-        if square.dim() == 3:
-            square.baddbmm_(rows.permute(1, 2, 0), rows.transpose(0, 1), alpha=weight)
+        if parts[0].is_floating_point():
+            _moments.add(square, parts, chosen, weight, self.wild, self.kernels)
         else:
-            square.add_(rows.square_().sum(0), alpha=weight)
+            square[0].index_add_(0, parts[0], square.new_full(parts[0].shape, weight))
 
-    def blend(self, estimate: Tensor, valid: Tensor, decay: float) -> None:
-        """Move the average towards ``estimate``, for the matrices that ``valid`` ``[k]`` marks."""
+    def running(self, like: Tensor) -> tuple[Tensor, Tensor]:
+        """Return ``average`` and ``seen``, which start at zero and follow ``like``."""
         if self.average is None or self.seen is None:
-            self.average, self.seen = torch.zeros_like(estimate), torch.zeros_like(valid)
-        self.average, self.seen = self.average.to(estimate), self.seen.to(valid)
-        rate = valid * (1 - decay * self.seen.to(estimate.dtype))
-        self.average.lerp_(estimate.nan_to_num_(0, 0, 0), per_matrix(rate, estimate))
-        self.seen |= valid
+            self.average = like.new_zeros(self.shape)
+            self.seen = like.new_zeros(self.shape[0], dtype=torch.bool)
+        elif (self.average.device, self.average.dtype) != (like.device, like.dtype):
+            self.average, self.seen = self.average.to(like), self.seen.to(like.device)
+        return self.average, self.seen
 
     def clear(self) -> None:
         """Drop the sums."""
         self.square = None
-
-
-def per_matrix(values: Tensor, stack: Tensor) -> Tensor:
-    """Shape ``values`` ``[k]`` to broadcast over ``stack``."""
-    return values.view(-1, *[1] * (stack.dim() - 1))

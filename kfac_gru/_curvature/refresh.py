@@ -10,9 +10,10 @@ from torch import Tensor
 from .._settings import Settings
 from ..distributed._communicator import Communicator
 from ..distributed._placement import assign
+from ..kernels._moments import per_matrix
 from .block import Block, Side, Site
 from .cost import root_rank
-from .factor import diagonal, per_matrix
+from .factor import diagonal
 from .roots import inverse_roots, low_rank_roots
 
 _JOB_ELEMENTS = 2**13  # Smaller matrices of one factor, such as a depthwise layer's, go together.

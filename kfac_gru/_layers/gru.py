@@ -11,7 +11,7 @@ from .._capture.cudnn import Equations, ReserveReader
 from .._capture.recurrent import Direction, Kind, Rows
 from .._capture.stock import StockCapture
 from .._capture.sweep import Sweep
-from .._curvature.block import Role
+from .._curvature.block import CutRows, Role
 from ..kernels._gates import SLOTS, Gates, gate_gradients, gru_gate_forward
 from ..kernels._stack import Stack
 
@@ -58,9 +58,9 @@ def _matrix(suffix: str, source: str, *gates: str) -> Matrix:
     return Matrix(f"weight_{suffix}", f"bias_{suffix}", gates, a, ("g", slots), roles)
 
 
-def _from_reserve(rows: Rows) -> Rows:
+def _from_reserve(rows: Rows) -> CutRows:
     r, i, wh, rh = rows["g"].chunk(4, 2)
-    return rows | {"g": torch.cat([wh, r, i, rh], 1)}
+    return {**rows, "g": (wh, r, i, rh)}
 
 
 class GRUCapture(StockCapture):

@@ -10,6 +10,7 @@ from .._capture.base import Matrix
 from .._capture.recurrent import Kind, Rows
 from .._capture.sweep import Sweep
 from .._capture.variant import VariantCapture
+from .._curvature.block import CutRows
 from ..kernels._cell import Cell, gru_gates, project
 from ..nn._layers import GRU
 from .gru import ROLES
@@ -52,11 +53,11 @@ def _rows(cell: Cell, sweep: Sweep) -> Rows:
     return {"x": sweep.x.unsqueeze(1), "h": torch.stack([h, r * h], 1), "g": g[:, :3]}
 
 
-def _from_reserve(cell: Cell, rows: Rows) -> Rows:
+def _from_reserve(cell: Cell, rows: Rows) -> CutRows:
     first, second, wh, fourth = rows["g"].chunk(4, 2)
     if cell.reset_after:
-        return rows | {"g": torch.cat([first, second, fourth, wh], 1)}
-    return rows | {"g": torch.cat([first, second, wh], 1), "h": torch.cat([rows["h"], fourth], 1)}
+        return {**rows, "g": (first, second, fourth, wh)}
+    return {**rows, "g": (first, second, wh), "h": (rows["h"], fourth)}
 
 
 def _kind(cell: Cell) -> Kind:

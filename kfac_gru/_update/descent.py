@@ -5,8 +5,8 @@ import math
 import torch
 from torch import Tensor
 
-from .._curvature.factor import flush_tiny
 from .._guard import Flag, Gradients
+from ..kernels._moments import flush_tiny
 from .rule import Shapes, State, Step, buffer, unless_pruned
 
 #: Programs that name one of the rules which descend here count on these values.

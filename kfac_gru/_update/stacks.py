@@ -32,7 +32,7 @@ class Stacks:
     Attributes:
         work: for each block, its matrices before and after :meth:`multiply`.
         thin: with ``leave_thin``, the ``V`` of each block whose only root is a right one of low
-            rank. :meth:`multiply` leaves those to the caller.
+            rank. :meth:`multiply` leaves those to the caller, and their gates all share one matrix.
     """
 
     def __init__(self, blocks: Sequence[Block], like: Tensor, leave_thin: bool) -> None:
@@ -44,16 +44,18 @@ class Stacks:
         for block, form in zip(blocks, forms(blocks), strict=True):
             alike.setdefault(form, []).append(block)
         for same in alike.values():
-            before = after = like.new_zeros(len(same), *same[0].shape)
             spare, (left_side, right_side) = None, same[0].sides
             has_left = left_side.roots is not None and not goes_by_rows(same[0])
+            is_thin, shape = leave_thin and right_side.rank and not has_left, same[0].shape
+            memory = like.new_zeros(shape[1:] if is_thin else (len(same), *shape))
+            before = after = memory.expand(len(same), *shape)
             for left in [False] * (right_side.roots is not None) + [True] * has_left:
                 sides = [block.sides[not left] for block in same]
                 first, rank = sides[0].roots, sides[0].rank
                 assert first is not None
                 roots = like.new_zeros(len(same), *first.shape)
                 self._roots.update(zip(sides, roots, strict=True))
-                if leave_thin and rank and not has_left:
+                if is_thin:
                     self.thin.update(zip(same, roots[:, :, :rank], strict=True))
                 else:
                     after, spare = self._plan(after, spare, roots, rank, left)

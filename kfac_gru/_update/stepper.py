@@ -8,7 +8,8 @@ from torch import Tensor
 
 from .._curvature.block import Block
 from ..kernels import _step
-from ..kernels._stacked import Stacked, is_plain
+from ..kernels._plain import is_plain
+from ..kernels._stacked import Stacked
 from ..kernels._step import Constants, Unit
 from ..kernels._trial import step_is_native
 from ..kernels.cuda import launch

@@ -1,0 +1,21 @@
+"""Which tensors native code may read through their address."""
+
+import torch
+from torch import Tensor, nn
+
+
+def is_strided(tensor: Tensor, dtype: torch.dtype, device: torch.device) -> bool:
+    """Tell whether ``tensor`` is mere strided memory, of this type and on this device."""
+    return (
+        type(tensor) in (Tensor, nn.Parameter)
+        and tensor.dtype == dtype
+        and tensor.device == device
+        and tensor.layout == torch.strided
+        and not (tensor.is_nested or tensor.is_neg())
+        and torch._C._has_storage(tensor)  # The wrappers of vmap have none.
+    )
+
+
+def is_plain(tensor: Tensor, like: Tensor) -> bool:
+    """Tell whether ``tensor`` is a contiguous array of the type and device of ``like``."""
+    return is_strided(tensor, like.dtype, like.device) and tensor.is_contiguous()
