@@ -118,20 +118,18 @@ template <class T>
 Matrix<T> gather(T* to, Matrix<T> a, T* sums, bool first) {
   constexpr Index lanes = kLanes<T>, line = 64 / sizeof(T);
   const Index stride = (ceil_div(a.rows, line) | 1) * line;
-  Vector<T> totals[kBlockRows / lanes] = {};
+  double totals[kBlockRows] = {};  // A float would round more than torch's sum of sums does.
   for (Index k = 0; k < a.columns; k++) {
     const T* from = a.data + k * a.across;
     for (Index i = 0; i < a.rows; i += lanes) {
       __builtin_prefetch((const void*)((std::uintptr_t)(from + i) + 8 * a.across * sizeof(T)));
-      const Vector<T> values = load(from + i, a.rows - i);
-      store(to + k * stride + i, values);
-      totals[i / lanes] += values;
+      store(to + k * stride + i, load(from + i, a.rows - i));
     }
+    if (!sums) continue;
+#pragma omp simd simdlen(8)
+    for (Index i = 0; i < padded<T>(a.rows); i++) totals[i] += to[k * stride + i];
   }
-  for (Index i = 0; sums && i < a.rows; i += lanes) {
-    const Vector<T> before = first ? Vector<T>{} : load(sums + i, a.rows - i);
-    store(sums + i, before + totals[i / lanes], a.rows - i);
-  }
+  for (Index i = 0; sums && i < a.rows; i++) sums[i] = T((first ? 0 : sums[i]) + totals[i]);
   return {to, a.rows, a.columns, 1, stride};
 }
 
