@@ -1,5 +1,6 @@
 """What steps cost, from runs that take short turns so that a drifting machine slows all alike."""
 
+import gc
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -38,6 +39,7 @@ def measure(task: Task, field: Sequence[tuple[Build, Conditions]]) -> list[Cost]
     for discarded in start():  # Pays for lazy imports, compilation and first allocations.
         discarded.advance(min(task.steps, _WARM_UP_STEPS))
     runs, total = start(), min(task.steps, max(_FEWEST_STEPS, task.steps // 10))
+    gc.collect()  # A full collection that is due would cost one run as much as a hundred steps.
     marks = [{0: 0.0} for _ in runs]
     for stop in [*range(_TURN, total, _TURN), total]:
         for run, mark in zip(runs, marks, strict=True):
