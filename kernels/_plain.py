@@ -11,7 +11,7 @@ def is_strided(tensor: Tensor, dtype: torch.dtype, device: torch.device) -> bool
         and tensor.dtype == dtype
         and tensor.device == device
         and tensor.layout == torch.strided
-        and not (tensor.is_nested or tensor.is_neg())
+        and not (tensor.is_nested or tensor.is_neg() or tensor._is_zerotensor())
         and torch._C._has_storage(tensor)  # The wrappers of vmap have none.
     )
 

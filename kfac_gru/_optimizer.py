@@ -41,7 +41,7 @@ class KFAC(Controls, Optimizer):
         exclude: modules, module paths or module types that get the Adam-style update.
         capture: ``"auto"``, or the fastest GRU path to use: ``"gradients"``, ``"gates"`` or
             ``"recompute"``.
-        kernels: whether native kernels run the recurrent layers and the step.
+        kernels: whether native kernels run the recurrent layers, the statistics and the step.
         comm: an mpi4py communicator to average over.
         placement: which ranks take roots: ``"all"``, one for each ``"layer"``, or the ``"root"``.
         share_preconditioning: share out the products with the roots as well.

@@ -97,7 +97,7 @@ class Plan:
                 plan.modules.setdefault(module, path)
                 if any(_matches(item, path, module) for item in scope.exclude):
                     plan._excluded.add(module)
-        free = plan._name()
+        free = plan._name(recipe)
         plan._shapes = [(id(p), p.shape) for p in parameters]
         current, recorder.recipe = recorder.recipe, recipe
         try:
@@ -108,7 +108,7 @@ class Plan:
             plan._check_coverage()
         return plan
 
-    def _name(self) -> set[Tensor]:
+    def _name(self, recipe: Settings) -> set[Tensor]:
         """Name all parameters, refuse the impossible, and return those that may get a block."""
         excluded = {parameter for module in self._excluded for parameter in module.parameters()}
         for module, path in self.modules.items():
@@ -116,7 +116,8 @@ class Plan:
                 raise TypeError("nn.DataParallel hides its replicas: use DistributedDataParallel")
             for name, parameter in module.named_parameters(path, recurse=False):
                 self.names.setdefault(parameter, name)
-                self.reasons.setdefault(parameter, _reason(module, name, parameter in excluded))
+                reason = "excluded" if parameter in excluded else _reason(module, name, recipe)
+                self.reasons.setdefault(parameter, reason)
         for tensor in self.parameters:
             self.names.setdefault(tensor, f"(parameter {len(self.names)})")
         for tensor, name in self.names.items():
@@ -166,9 +167,9 @@ class Plan:
                 raise ValueError(f"exclude has {item!r}, but the model's modules are {paths}")
         if self.scope.search and not self._held and any(p.dim() > 1 for p in self.parameters):
             warnings.warn(
-                "no recurrent, linear, convolutional or embedding layer was found that owns these "
-                "parameters, so none is preconditioned. If there are such layers, pass the module "
-                "that holds them: KFAC(model)",
+                "no recurrent, linear, convolutional or embedding layer, and no attention, was "
+                "found that owns these parameters, so none is preconditioned. If there are such "
+                "layers, pass the module that holds them: KFAC(model)",
                 stacklevel=2,
             )
 
@@ -197,13 +198,13 @@ def _matches(item: Exclusion, path: str, module: nn.Module) -> bool:
     return isinstance(module, item) if isinstance(item, type) else item in (path, module)
 
 
-def _reason(module: nn.Module, name: str, excluded: bool) -> str:
-    if excluded:
-        return "excluded"
+def _reason(module: nn.Module, name: str, recipe: Settings) -> str:
     if isinstance(module, nn.utils.parametrize.ParametrizationList):
         return "reparametrized weight"
     if capture_type(module) is None:
         return f"no block for {type(module).__name__}"
-    if name.rpartition(".")[2].startswith("bias"):
+    if isinstance(module, nn.MultiheadAttention) and not recipe._needs.attention:
+        return "this rule has no block for attention"
+    if name.rpartition(".")[2].removeprefix("in_proj_").startswith("bias"):
         return "its weight is reparametrized, shared or absent"
     return "not a plain weight of its layer"

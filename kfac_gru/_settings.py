@@ -46,6 +46,7 @@ class Needs(NamedTuple):
         attention: so do the projections of ``nn.MultiheadAttention``.
         knee: the root of an eigenvalue ``λ`` is that of ``λ (1 + λ / knee)``.
         one_sided: a wide left side may go without a root.
+        distinct: a second backward pass through a graph adds nothing to a layer's count of rows.
     """
 
     relative: bool
@@ -55,6 +56,7 @@ class Needs(NamedTuple):
     attention: bool = False
     knee: float | None = None
     one_sided: bool = False
+    distinct: bool = False
 
 
 @dataclass(frozen=True, kw_only=True)

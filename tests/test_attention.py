@@ -1,10 +1,12 @@
 """Factors of nn.MultiheadAttention against attention written out by hand."""
 
 import copy
+from functools import partial
 
 import pytest
 import torch
 from torch import nn
+from torch._dynamo.testing import CompileCounterWithBackend
 from torch.nn import functional as F
 
 from kfac_gru import KFAC
@@ -77,6 +79,90 @@ def test_a_replaced_output_weight_gets_a_block():
     assert "Adam-style" not in optimizer.summary()
 
 
+def test_a_state_with_no_blocks_for_it_resumes_in_the_default():
+    def train(layer, optimizer):
+        for _ in range(3):
+            layer(x, x, x)[0].square().sum().backward()
+            optimizer.step()
+            optimizer.zero_grad()
+
+    layer, x = nn.TransformerEncoderLayer(6, 2, 4, 0.0), torch.randn(4, 3, 6)
+    train(layer.self_attn, old := KFAC(layer, update="whitened"))
+    new = KFAC(twin := copy.deepcopy(layer))
+    new.load_state_dict(old.state_dict())
+    train(layer.self_attn, old)
+    train(twin.self_attn, new)
+    torch.testing.assert_close(twin.state_dict(), layer.state_dict(), rtol=0, atol=0)
+
+
 def test_the_older_rules_leave_it_to_adam():
     optimizer = KFAC(nn.MultiheadAttention(6, 2), update="whitened")
     assert optimizer.summary().count("Adam-style") == 4
+    assert "this rule has no block for attention" in optimizer.summary()
+
+
+@pytest.mark.parametrize("options", [{"batch_first": True}, {"kdim": 5, "add_bias_kv": True}])
+def test_a_compiled_layer_takes_the_same_steps_in_two_graphs(options):
+    def attend(layer, x, key):
+        return layer(x, key, value=x, attn_mask=torch.ones(4, 4, dtype=torch.bool).triu(1))[0]
+
+    torch._dynamo.reset()
+    counter, results = CompileCounterWithBackend("aot_eager"), []
+    for wrap in (lambda layer: layer, torch.compile(backend=counter, fullgraph=True)):
+        torch.manual_seed(0)
+        layer = nn.MultiheadAttention(6, 2, **options).double()
+        x, key = torch.randn(4, 4, 6).double(), torch.randn(4, 4, layer.kdim).double()
+        optimizer, call = (
+            KFAC(layer, factor_interval=2, sample_rows=7),
+            wrap(partial(attend, layer)),
+        )
+        for _ in range(5):
+            (call(x, key) - 1).square().mean().backward()
+            optimizer.step()
+            optimizer.zero_grad()
+        results.append((optimizer.factors(), layer.out_proj.weight))
+    assert (counter.frame_count, len(results[1][0])) == (2, 4)
+    torch.testing.assert_close(*results, rtol=0, atol=1e-9)
+
+
+@pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
+def test_inference_keeps_the_path_that_takes_nested_tensors():
+    layer = nn.MultiheadAttention(6, 2, batch_first=True).eval()
+    stock, x = copy.deepcopy(layer), torch.nested.nested_tensor([torch.randn(n, 6) for n in (2, 4)])
+    optimizer = KFAC(layer)
+    assert optimizer._engine.watcher.on
+    with torch.no_grad():
+        torch.testing.assert_close(*(own(x, x, x)[0].unbind() for own in (layer, stock)))
+
+
+def test_a_subclass_with_its_own_forward_keeps_its_linear_layers():
+    class Own(nn.MultiheadAttention):
+        def forward(self, x):
+            parts = F.linear(x, self.in_proj_weight, self.in_proj_bias).chunk(3, -1)
+            return self.out_proj(F.scaled_dot_product_attention(*parts))
+
+    layer = Own(6, 2)
+    layer.out_proj = nn.Linear(6, 6)
+    optimizer = KFAC(layer)
+    layer(torch.randn(3, 4, 6)).square().sum().backward()
+    optimizer.step()
+    assert list(optimizer.factors()) == ["out_proj"]
+    assert optimizer.summary().count("no block for Own") == 2
+
+
+def test_a_frozen_query_leaves_key_and_value_their_curvature():
+    layer, key = nn.MultiheadAttention(6, 2, bias=False, kdim=4, vdim=4), torch.randn(5, 3, 4)
+    layer.q_proj_weight.requires_grad_(False)
+    optimizer = KFAC(layer)
+    layer(torch.randn(2, 3, 6), key, key)[0].square().sum().backward()
+    optimizer.step()
+    assert_near(optimizer.factors()["k"][0], key.flatten(0, 1).T @ key.flatten(0, 1) / 15, 1e-5)
+
+
+def test_a_call_with_no_keys_adds_no_rows():
+    layer, x = nn.MultiheadAttention(6, 2, add_bias_kv=True), torch.randn(4, 3, 6)
+    optimizer = KFAC(layer)
+    (layer(2 * x, x[:0], x[:0])[0] + layer(x, x, x)[0]).square().sum().backward()
+    optimizer.step()
+    rows = F.pad(x.flatten(0, 1), (0, 1), value=1.0)
+    assert_near(optimizer.factors()["q"][0], rows.T @ rows / 12, 1e-5)

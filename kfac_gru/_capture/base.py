@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from .._curvature.block import Block, Kind, Role, Side, Site
 from .._curvature.cost import is_dense
 from .._curvature.factor import Factor
+from .compiled import Traceable, tap_whole
 from .recorder import Reader, Recorder
 
 
@@ -49,6 +50,11 @@ class Capture(ABC):
         """Tell whether a module is of this kind."""
         return isinstance(module, cls.modules)
 
+    @classmethod
+    def is_stock(cls, module: nn.Module) -> bool:
+        """Tell whether a module's ``forward`` is torch's own for this kind."""
+        return any(type(module).forward is kind.forward for kind in cls.modules)
+
     @property
     @abstractmethod
     def function(self) -> Callable[..., Any]:
@@ -69,14 +75,12 @@ class Capture(ABC):
     def wants(self, module: nn.Module, args: tuple[Any, ...]) -> bool:
         return True
 
-    def reader(self, module: nn.Module) -> Callable[[Tensor, Tensor], None] | None:
-        """Return what reads a call's rows from its input and its output's gradient alone.
-
-        That takes torch's own ``forward``, and a kind that has :meth:`plain_reader`.
-        """
-        stock = any(type(module).forward is kind.forward for kind in self.modules)
-        read = self.plain_reader(module, self.sites[0]) if stock else None
-        return None if read is None else partial(self.recorder.read_now, self.sites[0], read)
+    def traceable(self, module: Any) -> Traceable | None:
+        """Return a form for ``torch.compile``: that takes a stock layer with a plain reader."""
+        read = self.plain_reader(module, self.sites[0]) if self.is_stock(module) else None
+        if read is None:
+            return None
+        return Traceable(tap_whole, {0: partial(self.recorder.read_now, self.sites[0], read)})
 
     def plain_reader(self, module: Any, site: Site) -> Reader | None:
         """Return what takes ``([input], [gradient])`` of the stock layer, if the kind can."""

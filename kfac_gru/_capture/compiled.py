@@ -1,54 +1,78 @@
 """Read a layer's rows from inside a ``torch.compile`` graph.
 
 A graph break would be for good: torch keeps the pieces also for the steps that gather nothing. So a
-watched layer adds one opaque operation to the backward graph, and a model has two graphs in all.
+watched layer adds opaque operations to the backward graph, and a model has two graphs in all.
 """
 
 import itertools
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
 from weakref import WeakValueDictionary
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 _TAPS: WeakValueDictionary[int, "Tap"] = WeakValueDictionary()
 _NUMBERS = itertools.count()
 
 
-class Tap:
-    """Has ``read(input, gradient at the output)`` called in backward, for as long as it lives."""
+class Traceable(NamedTuple):
+    """A module's call in a form that torch can compile.
 
-    def __init__(self, read: Callable[[Tensor, Tensor], None]) -> None:
-        self.read, number = read, next(_NUMBERS)
+    Attributes:
+        forward: takes a :class:`Tap`, the module, and the module's arguments.
+        readers: for each place that ``forward`` taps, what takes the inputs and the gradients.
+    """
+
+    forward: Callable[..., Any]
+    readers: Mapping[int, Callable[[list[Tensor], list[Tensor]], None]]
+
+
+class Tap:
+    """Has the readers of ``parts`` called in backward, for as long as it lives."""
+
+    def __init__(self, parts: Sequence[Traceable]) -> None:
+        self.parts, self.forward, number = parts, parts[0].forward, next(_NUMBERS)
         # A tensor is an input of the graph, where a number would be compiled into it.
         self.key = torch.tensor(number, device="cpu")
         _TAPS[number] = self
 
-    def __call__(self, x: Tensor, y: Tensor) -> Tensor:
-        if not y.requires_grad or not y.numel():
-            return y
-        return _Pass.apply(y, x.detach(), self.key)  # type: ignore[no-untyped-call,no-any-return]
+    def __call__(self, place: int, xs: Sequence[Tensor], ys: Sequence[Tensor]) -> Sequence[Tensor]:
+        if not any(y.requires_grad for y in ys) or any(y.numel() == 0 for y in ys):
+            return ys
+        inputs = [x.detach() for x in xs]
+        return _Pass.apply(self.key, place, *inputs, *ys)  # type: ignore[no-untyped-call,no-any-return]
+
+
+def tap_whole(tap: Tap, module: nn.Module, input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    """Call a stock layer whose rows are its input and the gradient at its output."""
+    return tap(0, [input], [type(module).forward(module, input, *args, **kwargs)])[0]
 
 
 @torch.library.custom_op("kfac_gru::read_rows", mutates_args=())
-def _read_rows(dy: Tensor, x: Tensor, key: Tensor) -> Tensor:
+def _read_rows(dys: list[Tensor], xs: list[Tensor], key: Tensor, place: int) -> list[Tensor]:
     if (tap := _TAPS.get(int(key))) is not None:
-        tap.read(x, dy)
-    return dy.clone(memory_format=torch.contiguous_format)
+        for part in tap.parts:
+            if place in part.readers:
+                part.readers[place](xs, dys)
+    return [dy.clone(memory_format=torch.contiguous_format) for dy in dys]
 
 
 @_read_rows.register_fake
-def _(dy: Tensor, x: Tensor, key: Tensor) -> Tensor:
-    return dy.new_empty(dy.shape)
+def _(dys: list[Tensor], xs: list[Tensor], key: Tensor, place: int) -> list[Tensor]:
+    return [dy.new_empty(dy.shape) for dy in dys]
 
 
 class _Pass(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, y: Tensor, x: Tensor, key: Tensor) -> Tensor:
-        ctx.save_for_backward(x, key)
-        return y.clone()
+    """Takes some inputs and then as many outputs, and passes the outputs on."""
 
     @staticmethod
-    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor, None, None]:
-        return _read_rows(dy, *ctx.saved_tensors), None, None
+    def forward(ctx: Any, key: Tensor, place: int, *both: Tensor) -> tuple[Tensor, ...]:
+        ctx.place, count = place, len(both) // 2
+        ctx.save_for_backward(key, *both[:count])
+        return tuple(y.clone() for y in both[count:])
+
+    @staticmethod
+    def backward(ctx: Any, *dys: Tensor) -> tuple[Tensor | None, ...]:
+        key, *xs = ctx.saved_tensors
+        return None, None, *[None] * len(xs), *_read_rows(list(dys), xs, key, ctx.place)

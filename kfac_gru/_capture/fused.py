@@ -48,7 +48,7 @@ class Fuser:
         x = args[0]
         return x.is_cpu and x.dim() > 1 and x.shape[module.batch_first and x.dim() == 3] > 1
 
-    def reader(self, module: nn.Module) -> None:
+    def traceable(self, module: nn.Module) -> None:
         return None
 
 

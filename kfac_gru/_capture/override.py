@@ -14,7 +14,7 @@ import torch
 from torch import nn
 from torch.overrides import TorchFunctionMode
 
-from .compiled import Tap
+from .compiled import Tap, Traceable
 
 Function = Callable[..., Any]
 
@@ -32,8 +32,8 @@ class Handler(Protocol):
     def wants(self, module: nn.Module, args: tuple[Any, ...]) -> bool:
         """Tell whether it may have anything to do in a call with these positional arguments."""
 
-    def reader(self, module: nn.Module) -> Function | None:
-        """Return what needs only the module's input and its output's gradient, if that will do."""
+    def traceable(self, module: nn.Module) -> Traceable | None:
+        """Return what does the same under ``torch.compile``, if anything can."""
 
 
 class _Mode(TorchFunctionMode):
@@ -60,9 +60,9 @@ class _Override:
     def use(self, handlers: Iterable[Handler]) -> None:
         """Replace the handlers."""
         self.handlers = tuple(sorted(handlers, key=lambda handler: handler.rank))
-        readers = [] if self.foreign else [h.reader(self.module) for h in self.handlers]
-        whole = readers and None not in readers
-        self.tap = Tap(functools.partial(_read_all, readers)) if whole else None
+        parts = [part for h in self.handlers if (part := h.traceable(self.module))]
+        whole = parts and len(parts) == len(self.handlers) and not self.foreign
+        self.tap = Tap(parts) if whole else None
 
     def restore(self, attributes: dict[str, Any]) -> dict[str, Any]:
         """Take all trace of this object out of a module's attributes."""
@@ -73,11 +73,6 @@ class _Override:
             if self.foreign:
                 attributes["forward"] = self.inner
         return attributes
-
-
-def _read_all(readers: list[Any], *arguments: Any) -> None:
-    for read in readers:
-        read(*arguments)
 
 
 class _Copier:
@@ -125,8 +120,8 @@ def _run(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> An
     # In torch 2.11, is_exporting() is also true under torch.compile.
     if torch.compiler._is_exporting_flag:
         return override.inner(*args, **kwargs)
-    if torch.compiler.is_compiling() and override.tap is not None and len(args) == 1:
-        return override.tap(args[0], type(module).forward(module, *args, **kwargs))
+    if torch.compiler.is_compiling() and override.tap is not None:
+        return override.tap.forward(override.tap, module, *args, **kwargs)
     if not any(handler.wants(module, args) for handler in override.handlers):
         return override.inner(*args, **kwargs)
     return _run_eagerly(override, args, kwargs)

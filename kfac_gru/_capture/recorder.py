@@ -60,12 +60,11 @@ def _read_saved(read: Reader, ctx: Any, grads: Tensors) -> None:
 
 def _read_graph(sites: Sequence[Site], graph: object, read: Listener, *arguments: Any) -> None:
     """Read, and note the rows that an earlier pass through the same ``graph`` has brought."""
-    counts = [site.rows for site in sites]
+    counts, now = [site.rows for site in sites], torch._C._current_graph_task_id()
     read(*arguments)
     for site, before in zip(sites, counts, strict=True):
-        if site.rows > before:
-            site.repeated += (site.rows - before) * (graph in site.graphs)
-            site.graphs.add(graph)
+        if site.rows > before and site.graphs.setdefault(graph, now) != now:
+            site.repeated += site.rows - before
 
 
 @contextmanager
@@ -142,7 +141,7 @@ class Recorder:
         self, sites: Sequence[Site], outputs: Sequence[Tensor], saved: Tensors, read: Reader
     ) -> tuple[Tensor, ...]:
         """Pass ``outputs`` on, and call ``read(saved, gradients)`` in each backward that counts."""
-        if not outputs[0].numel() or not outputs[0].requires_grad:
+        if not any(y.requires_grad for y in outputs) or not all(map(Tensor.numel, outputs)):
             return tuple(outputs)
         backward = self.listener(sites, partial(_read_saved, read))
         if backward is None:
@@ -158,12 +157,14 @@ class Recorder:
         read = partial(_read_graph, sites, object(), read)
         return partial(self._backward, weight, node, self._in_curvature, read)
 
-    def read_now(self, site: Site, read: Reader, x: Tensor, dy: Tensor) -> None:
-        """During backward, call ``read([x], [dy])`` if this pass counts."""
+    def read_now(self, site: Site, read: Reader, saved: Tensors, grads: Tensors) -> None:
+        """During a compiled backward, call ``read(saved, grads)`` if this pass counts."""
         if (weight := self.trained_weight(site)) is not None and not in_graph_capture():
             with torch._C._ForceDispatchKeyGuard(*_plain_dispatch()):  # As outside an operator.
                 node = torch.autograd.graph.get_gradient_edge(weight).node
-                self._backward(weight, node, self._in_curvature, read, [x], [dy])
+                graph = torch._C._current_autograd_node()._sequence_nr()
+                listen = partial(_read_graph, [site], graph, read)
+                self._backward(weight, node, self._in_curvature, listen, saved, grads)
 
     def _backward(
         self, weight: Tensor, node: Any, own_forward: bool, read: Listener, *arguments: Any

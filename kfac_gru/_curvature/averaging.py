@@ -50,7 +50,7 @@ def fold(
     for site, (rows, repeated) in zip(sites, counts, strict=True):
         if not rows:
             continue
-        site.pending, site.load = False, round(rows - repeated)
+        site.pending, site.load = False, round(rows - repeated * recipe._needs.distinct)
         for factor in site.factors.values():
             # With relative factors each step counts alike, whatever the scale of its loss.
             relative = factor in outputs and recipe._needs.relative

@@ -125,10 +125,11 @@ class Site:
         factors: by the key under which a capture delivers their rows.
         rows: how many rows this rank has seen in this step.
         repeated: how many of those came again, from a second pass through one of ``graphs``.
+        graphs: the first backward pass through each graph that has brought rows.
         calls: how many backward calls brought them.
         path: how the last rows were captured.
         pending: whether to watch for its rows at every step, until some have come.
-        load: the distinct rows of all ranks in the last step that had any.
+        load: the rows of all ranks in the last step that had any.
     """
 
     name: str
@@ -137,7 +138,7 @@ class Site:
     factors: dict[str, Factor] = field(default_factory=dict)
     rows: float = 0
     repeated: float = 0
-    graphs: set[object] = field(default_factory=set)
+    graphs: dict[object, int] = field(default_factory=dict)
     calls: int = 0
     path: str = ""
     pending: bool = True

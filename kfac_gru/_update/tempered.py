@@ -18,7 +18,14 @@ from .units import directions as directions
 from .units import shapes as shapes
 
 NEEDS = Needs(
-    relative=True, frugal=True, wild_row=20.0, masked=True, attention=True, knee=3.0, one_sided=True
+    relative=True,
+    frugal=True,
+    wild_row=20.0,
+    masked=True,
+    attention=True,
+    knee=3.0,
+    one_sided=True,
+    distinct=True,
 )
 CAPTURABLE = True
 DEFAULTS = {"momentum": 0.8, "gradient_damping": 0.1}

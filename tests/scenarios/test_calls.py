@@ -1,5 +1,6 @@
 """However a loop calls the model, each row counts once."""
 
+import copy
 import gc
 import weakref
 
@@ -106,6 +107,33 @@ def test_two_backwards_with_a_retained_graph():
         loss.backward()
 
     assert_same(trained(twice), trained())
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+@pytest.mark.parametrize(("update", "rows"), [("tempered", 10), ("whitened", 20)])
+def test_a_second_backward_brings_no_new_rows_but_a_second_call_does(compiled, update, rows):
+    def call(x):
+        return (layer(x) * layer(x + 1)).sum()
+
+    torch._dynamo.reset()
+    optimizer = KFAC(layer := nn.Linear(3, 2), update=update)
+    loss = (torch.compile(call, backend="aot_eager") if compiled else call)(torch.randn(5, 3))
+    loss.backward(retain_graph=True)
+    loss.backward()
+    optimizer.step()
+    assert optimizer.state[layer.weight]["status"][1] == rows
+
+
+@pytest.mark.parametrize("kind", [nn.Linear, nn.GRU])
+def test_gradients_that_torch_knows_to_be_zero_have_no_memory_to_read(kind):
+    layer, x = kind(3, 4), torch.randn(5, 2, 3)
+    optimizer, before = KFAC(layer), copy.deepcopy(layer)
+    (layer(x)[0] if kind is nn.GRU else layer(x)).sgn().sum().backward()
+    optimizer.step()
+    optimizer.zero_grad()
+    sum(parameter.sgn().sum() for parameter in layer.parameters()).backward()
+    optimizer.step()
+    assert_same(layer, before, tolerance=0)
 
 
 def test_gradients_that_are_only_looked_at_add_no_rows():
