@@ -51,7 +51,7 @@ def job(file: Path, steps: int, kill_at: int) -> None:
 def launch(file: Path, steps: int, kill_at: int = 0) -> int:
     options = ["--steps", steps, "--job", file, "--kill-at", kill_at]
     command = ["mpiexec", "-n", "2", sys.executable, __file__, *map(str, options)]
-    return subprocess.run(command, capture_output=bool(kill_at)).returncode
+    return subprocess.run(command).returncode
 
 
 if __name__ == "__main__":
@@ -67,6 +67,8 @@ if __name__ == "__main__":
         cut, whole, kill_at = Path(folder, "cut.pt"), Path(folder, "whole.pt"), args.steps * 5 // 9
         if launch(cut, args.steps, kill_at) == 0:
             sys.exit("the job outlived its killed rank")
+        if not cut.exists():
+            sys.exit("the job failed before its first checkpoint")
         print(f"killed at step {kill_at}; resuming from step {torch.load(cut)[0]}", flush=True)
         if launch(cut, args.steps) or launch(whole, args.steps):
             sys.exit("a job failed")
