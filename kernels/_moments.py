@@ -11,7 +11,6 @@ import torch
 from torch import Tensor
 
 from .cpu import library
-from .cpu.library import address
 
 
 def flush_tiny(values: Tensor, *, squared: bool = False) -> Tensor:
@@ -94,7 +93,9 @@ def blend(
     arrays = average, sums, levels, rates
     if kernels and library.serves(average, arrays, contiguous=True):
         sizes = c_int64(len(sums)), c_int64(sums.numel() // len(sums))
-        library.call("blend", average.dtype, *map(address, arrays), c_double(divisor), *sizes)
+        library.call(
+            "blend", average.dtype, *map(library.pointer, arrays), c_double(divisor), *sizes
+        )
     else:
         sums.div_(divisor if levels is None else per_matrix(levels * divisor, sums))
         average.lerp_(sums.nan_to_num_(0, 0, 0), per_matrix(rates, sums))

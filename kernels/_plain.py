@@ -19,3 +19,8 @@ def is_strided(tensor: Tensor, dtype: torch.dtype, device: torch.device) -> bool
 def is_plain(tensor: Tensor, like: Tensor) -> bool:
     """Tell whether ``tensor`` is a contiguous array of the type and device of ``like``."""
     return is_strided(tensor, like.dtype, like.device) and tensor.is_contiguous()
+
+
+def address(tensor: Tensor | None) -> int:
+    """Return where a tensor's memory starts, and for none the null pointer."""
+    return 0 if tensor is None else tensor.data_ptr()

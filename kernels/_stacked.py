@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ._plain import address
 from ._step import Constants, Slot, Unit
 from .cpu import library
 from .cuda import launch
@@ -17,10 +18,6 @@ _SLOT = _CHANGING.size + _FIXED.size
 _WORDS = np.dtype([("word", np.int64, 480)])
 _PIECE_VALUES = {"cpu": 2**14, "cuda": 2**12}
 _BEFORE_ROOTS, _AFTER_ROOTS = range(4), range(4, 6)
-
-
-def _address(tensor: Tensor | None) -> int:
-    return 0 if tensor is None else tensor.data_ptr()
 
 
 class Stacked:
@@ -64,7 +61,7 @@ class Stacked:
             *(self._table, like, gain, self._verdicts, like.new_zeros(len(tables[0]), 4)),
             like.new_zeros(flags, dtype=torch.uint8),
         ]
-        fields = (*self._counts, *map(_address, self._arrays), *c)
+        fields = (*self._counts, *map(address, self._arrays), *c)
         self._tables = self._to_device(bytearray(struct.pack(f"3q9Q{len(c)}d", *fields)))
         roots = [_thin(thin.get(unit), gate) for unit in units for gate in range(unit.gates)]
         self._thin = torch.tensor(roots, dtype=torch.int64, device="cpu")
@@ -84,8 +81,8 @@ class Stacked:
         changing = [
             _CHANGING.pack(
                 slot.weight.data_ptr(),
-                _address(slot.grad),
-                _address(rate),
+                address(slot.grad),
+                address(rate),
                 float(slot.rate) if rate is None else 0.0,
                 slot.momentum,
                 slot.weight_decay,
@@ -136,7 +133,7 @@ class Stacked:
                         stage,
                     )
         else:
-            places = map(library.address, (self._tables, self._thin, flag))
+            places = map(library.pointer, (self._tables, self._thin, flag))
             numbers = stages.start, stages.stop, c_int64(self._values)
             library.call("step", like.dtype, *places, *numbers)
 
@@ -152,7 +149,7 @@ def _fixed(unit: Unit, slot: Slot, work: tuple[Tensor, Tensor] | None) -> bytes:
         stride = work[0].shape[2]
         column = 0 if slot is unit.slots[0] else stride - 1
         places = [matrices.data_ptr() + column * matrices.itemsize for matrices in work]
-    state = map(_address, (slot.mean, slot.square, slot.visited, unit.row_square))
+    state = map(address, (slot.mean, slot.square, slot.visited, unit.row_square))
     return _FIXED.pack(*state, *places, stride, columns, slot.scale, unit.shrinkage, unit.row_power)
 
 

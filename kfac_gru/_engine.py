@@ -60,7 +60,7 @@ class Engine:
         self.plan, self.ranks = Plan(scope), ranks
         self.recorder = Recorder(recipe, capture, kernels)
         self.watcher, self.guard = Watcher(), Guard(kernels)
-        self.kernels, self.scaler, self.loss_terms = kernels, scaler, loss_terms
+        self.scaler, self.loss_terms = scaler, loss_terms
         self.next_factors = self.next_roots = self.revision = 0
         self.graphed = self.late = False
         self.workspace: dict[str, Any] = {}
@@ -92,7 +92,7 @@ class Engine:
         self.plan, self.recorder.recipe = plan, recipe
         self.recorder.sites, self.recorder.trained = plan.sites, set(plan.parameters)
         self.workspace, self.revision = {}, self.revision + 1
-        self.watcher.fuse(plan.modules if self.kernels else ())
+        self.watcher.fuse(plan.modules if self.recorder.kernels else ())
 
     def arm(self) -> None:
         """Watch all layers if this step gathers statistics, and else those that missed the last."""
@@ -230,7 +230,7 @@ class Engine:
             precondition=self._shared_products if shared else self._products,
             local=not shared,
             groups=groups,
-            kernels=self.kernels,
+            kernels=self.recorder.kernels,
             workspace=self.workspace,
         )
 

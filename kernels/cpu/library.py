@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .._plain import is_strided
+from .._plain import address, is_strided
 
 CPU, DTYPES = torch.device("cpu"), (torch.float32, torch.float64)
 
@@ -74,9 +74,9 @@ def serves(x: Tensor, others: Iterable[Tensor | None], contiguous: bool = False)
     )
 
 
-def address(tensor: Tensor | None) -> ctypes.c_void_p:
+def pointer(tensor: Tensor | None) -> ctypes.c_void_p:
     """Return a pointer argument."""
-    return ctypes.c_void_p(None if tensor is None else tensor.data_ptr())
+    return ctypes.c_void_p(address(tensor))
 
 
 def call(name: str, dtype: torch.dtype, *arguments: Any) -> None:

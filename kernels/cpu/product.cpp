@@ -193,9 +193,7 @@ void Packed<T>::multiply(Matrix<T> c, Matrix<T> a, Matrix<T> plus) const {
 template <class T>
 void Packed<T>::add_lower_square(const Threads& team, Matrix<T> c) const {
   const Index panels = ceil_div(columns_, kPanel<T>);
-  const Threads alone{nullptr, 1};
-  const bool shared = team.tasks(panels, rows_ * columns_ * columns_ / 2) > 1;
-  parallel(shared ? team : alone, panels, [&](Index task) {
+  parallel(team.sharing(panels, rows_ * columns_ * columns_ / 2), panels, [&](Index task) {
     const Index first = (panels - 1 - task) * kPanel<T>, height = least(kPanel<T>, columns_ - first);
     const Matrix<T> strip = c.row_range(first, height).column_range(0, first + height);
     for (Index k = 0; k < rows_; k += kDepth) {

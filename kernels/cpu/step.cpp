@@ -43,11 +43,10 @@ void run(const Threads& threads, const void* memory, const void* roots, const vo
   if (live && *static_cast<const T*>(live) == 0) return;
   const Tables<T>& tables = *static_cast<const Tables<T>*>(memory);
   const Thin<T>* thin = static_cast<const Thin<T>*>(roots);
-  const Threads alone{nullptr, 1};
   for (Index stage = first; stage < end; stage++) {
     const Index items = count_items(tables, stage);
-    const bool shared = threads.tasks(items, items == tables.pieces ? 4 * values : 0) > 1;
-    parallel(shared ? threads : alone, items, [&](Index item) {
+    const Index work = items == tables.pieces ? 4 * values : 0;
+    parallel(threads.sharing(items, work), items, [&](Index item) {
       if (stage < kLookAhead || !thin[tables.piece[item].gate].v) run_item(tables, stage, item);
     });
     for (Index gate = 0; stage == kApply && gate < tables.gates; gate++)

@@ -19,7 +19,7 @@ void step_thin(const Threads& team, const Tables<T>& t, Gate gate, Thin<T> thin)
   Index bias = first, rows = 0;  // The pieces of the bias follow the weight's, and are its last column.
   while (bias < end && t.piece[bias].slot == t.piece[first].slot) rows += t.piece[bias++].rows;
   const Threads alone{nullptr, 1};
-  const Threads& threads = team.tasks(bias - first, 4 * rows * slot.stride) > 1 ? team : alone;
+  const Threads threads = team.sharing(bias - first, 4 * rows * slot.stride);
   const Matrix<T> v = dense<T>(thin.v, thin.rank, slot.stride);
   const Packed<T> down(alone, v.transposed()), up(alone, v);
   const Buffer<T> parts(rows * thin.rank);

@@ -15,6 +15,11 @@ struct Threads {
     constexpr Index kWorthAThread = 1 << 18;
     return most(1, least(start ? count : 1, least(parts, work / kWorthAThread)));
   }
+
+  // These threads if such parts are worth sharing, and else the calling thread alone.
+  Threads sharing(Index parts, Index work) const {
+    return tasks(parts, work) > 1 ? *this : Threads{nullptr, 1};
+  }
 };
 
 // Denormals count as zero while this lives: a gradient that vanishes through time would otherwise

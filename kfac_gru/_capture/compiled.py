@@ -16,6 +16,11 @@ _TAPS: WeakValueDictionary[int, "Tap"] = WeakValueDictionary()
 _NUMBERS = itertools.count()
 
 
+def brings_rows(outputs: Sequence[Tensor]) -> bool:
+    """Tell whether backward can bring rows for a call's outputs, so that a tap is of use."""
+    return any(y.requires_grad for y in outputs) and not any(y.numel() == 0 for y in outputs)
+
+
 class Traceable(NamedTuple):
     """A module's call in a form that torch can compile.
 
@@ -38,7 +43,7 @@ class Tap:
         _TAPS[number] = self
 
     def __call__(self, place: int, xs: Sequence[Tensor], ys: Sequence[Tensor]) -> Sequence[Tensor]:
-        if not any(y.requires_grad for y in ys) or any(y.numel() == 0 for y in ys):
+        if not brings_rows(ys):
             return ys
         inputs = [x.detach() for x in xs]
         return _Pass.apply(self.key, place, *inputs, *ys)  # type: ignore[no-untyped-call,no-any-return]

@@ -15,6 +15,7 @@ from torch import Tensor
 
 from .._curvature.block import Site
 from .._settings import Settings
+from .compiled import brings_rows
 
 Tensors = Sequence[Tensor | None]
 Reader = Callable[[Tensors, Tensors], None]
@@ -141,7 +142,7 @@ class Recorder:
         self, sites: Sequence[Site], outputs: Sequence[Tensor], saved: Tensors, read: Reader
     ) -> tuple[Tensor, ...]:
         """Pass ``outputs`` on, and call ``read(saved, gradients)`` in each backward that counts."""
-        if not any(y.requires_grad for y in outputs) or not all(map(Tensor.numel, outputs)):
+        if not brings_rows(outputs):
             return tuple(outputs)
         backward = self.listener(sites, partial(_read_saved, read))
         if backward is None:
