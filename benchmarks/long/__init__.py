@@ -11,10 +11,26 @@ from pathlib import Path
 
 from kfac_gru.compare import Task
 
-from . import cloze, digits, finetune, language, phonemes, ppo, stress, tagger, waveform
+from . import (
+    cloze,
+    denoise,
+    digits,
+    finetune,
+    language,
+    phonemes,
+    ppo,
+    spaces,
+    spelling,
+    stress,
+    tagger,
+    waveform,
+)
 
-OPEN = ("characters", "words", "tagger", "hybrid", "finetune", "ppo", "tied", "phonemes", "digits")
-SEALED = ("stress", "cloze", "waveform")
+OPEN = (
+    *("characters", "words", "tagger", "hybrid", "finetune", "ppo"),
+    *("tied", "phonemes", "digits", "stress", "cloze", "waveform"),
+)
+SEALED = ("spelling", "denoise", "spaces")
 
 _BUILDERS: dict[str, Callable[[Path], Task]] = {
     "characters": language.characters,
@@ -30,6 +46,9 @@ _BUILDERS: dict[str, Callable[[Path], Task]] = {
     "stress": stress.task,
     "cloze": cloze.task,
     "waveform": waveform.task,
+    "spelling": spelling.task,
+    "denoise": denoise.task,
+    "spaces": spaces.task,
 }
 # The search for AdamW's rate and weight decay starts here, at its best, to save it some runs.
 _STARTS = {

@@ -11,7 +11,7 @@ from kfac_gru.compare import Task
 
 from . import corpus
 
-_LETTERS, _PHONEMES, _LONGEST, _BATCH = 27, 42, 8, 32
+LETTERS, PHONEMES, _LONGEST, _BATCH = 27, 42, 8, 32
 _PAD, _END, _START = 0, 1, 2
 Batch = tuple[Tensor, Tensor]
 
@@ -21,13 +21,13 @@ class Speller(nn.Module):
 
     def __init__(self, width: int = 32, hidden: int = 96) -> None:
         super().__init__()
-        self.letters = nn.Embedding(_LETTERS, width, padding_idx=_PAD)
-        self.phonemes = nn.Embedding(_PHONEMES, width, padding_idx=_PAD)
+        self.letters = nn.Embedding(LETTERS, width, padding_idx=_PAD)
+        self.phonemes = nn.Embedding(PHONEMES, width, padding_idx=_PAD)
         self.encoder = nn.GRU(width, hidden // 2, batch_first=True, bidirectional=True)
         self.decoder = nn.GRUCell(width + hidden, hidden)
         self.keys = nn.Linear(hidden, hidden, bias=False)
         self.combine = nn.Linear(2 * hidden, hidden)
-        self.head = nn.Linear(hidden, _PHONEMES)
+        self.head = nn.Linear(hidden, PHONEMES)
 
     def forward(self, letters: Tensor, previous: Tensor) -> Tensor:
         lengths = (letters != _PAD).sum(1).cpu()
