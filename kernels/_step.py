@@ -27,6 +27,7 @@ class Constants(NamedTuple):
     longest_gap: float
     row_damping: float
     decay_fades: bool
+    decay_tapers: bool
 
 
 #: A gate's state: its steps so far, its gradient's running norm and slow mean square, the highest
@@ -158,6 +159,8 @@ class _Gates:
         self.usual = level * level * (1 - 0.99**count) * sum(self.widths) / self.entries
         self.size = pace * anneal * fade * gain
         self.decay = pace.clamp_max(1) * anneal * c.decay * (fade if c.decay_fades else 1)
+        if c.decay_tapers:
+            self.decay = self.decay * (rate / peak).nan_to_num(0)
 
     def look_ahead(self) -> Tensor:
         """Advance the momentum, and return Nesterov's, or else Adam's direction."""

@@ -59,7 +59,7 @@ struct Verdict {
 
 struct Constants {  // As in `_step.py`.
   double base_rate, memory, spike, fade, least_anneal, scheduled_age, anneal_steps, decay, first_pace, most_pace,
-      warm_steps, steady, longest_gap, row_damping, decay_fades;
+      warm_steps, steady, longest_gap, row_damping, decay_fades, decay_tapers;
 };
 
 // A plain row has no zero among its weights and its momentum, so that `apply` need not read those.
@@ -188,6 +188,7 @@ FUNCTION void settle(const Tables<T>& t, index_t item) {
     const T gain = slot.square ? smaller(t.gain[gate] / bold, T(1)) : t.gain[gate] * weakness;
     verdict.size = trend.pace * anneal * fade * gain;
     verdict.decay = smaller(trend.pace, T(1)) * anneal * T(c.decay) * (c.decay_fades ? fade : 1);
+    if (c.decay_tapers && trend.peak_rate > 0) verdict.decay *= trend.rate / trend.peak_rate;
   }
 }
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass, fields, replace
 from typing import Any
 
 from ._checks import require_choice
-from ._settings import BY_RULE, Needs, Settings
+from ._settings import BY_RULE, Needs, Schedule, Settings
 from ._update import RULES
 from ._update.rule import Rule
 
@@ -23,7 +23,7 @@ class Recipe(Settings):
 
     def __post_init__(self) -> None:
         require_choice("update", self.update, tuple(RULES))
-        for name, value in self._rule.DEFAULTS.items():
+        for name, value in self._defaults.items():
             if getattr(self, name) is BY_RULE:
                 object.__setattr__(self, name, value)
         super().__post_init__()
@@ -47,6 +47,10 @@ class Recipe(Settings):
     @property
     def _needs(self) -> Needs:
         return self._rule.NEEDS
+
+    @property
+    def _defaults(self) -> dict[str, Schedule]:
+        return self._rule.DEFAULTS
 
 
 def resolve(recipe: str | Recipe, changes: dict[str, Any]) -> Recipe:

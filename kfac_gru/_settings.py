@@ -65,14 +65,14 @@ class Settings:
 
     lr: float = 0.01
     momentum: float = BY_RULE
-    update: str = "tempered"
+    update: str = "balanced"
     kl_clip: float | None = None
     recurrent_rate: float = 1.0
     fallback_rate: float = 1.0
     anneal_steps: int | None = 150
     shrinkage: float = 1.0
 
-    input_damping: Schedule = 0.01
+    input_damping: Schedule = BY_RULE
     gradient_damping: Schedule = BY_RULE
     pi_damping: bool = False
     input_power: float = 0.5
@@ -81,9 +81,8 @@ class Settings:
     precondition_bias: bool = True
 
     factor_decay: float = 0.75
-    # A prime, so that a loop which takes turns between tasks is sampled in each of them.
-    factor_interval: Schedule = Ramp(1, 13, 48)
-    inverse_interval: Schedule = Ramp(1, 39, 76)
+    factor_interval: Schedule = BY_RULE
+    inverse_interval: Schedule = BY_RULE
     sample_rows: int | None = 1024
     through_time: bool = True
     max_dense: int = 2048
@@ -114,6 +113,10 @@ class Settings:
 
     @property
     def _needs(self) -> Needs:
+        raise NotImplementedError("a Recipe knows its rule")
+
+    @property
+    def _defaults(self) -> dict[str, Schedule]:
         raise NotImplementedError("a Recipe knows its rule")
 
     def _at(self, name: str, step: int) -> float:

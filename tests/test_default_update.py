@@ -7,7 +7,7 @@ import scipy.linalg
 import torch
 from torch import nn
 
-from kfac_gru import KFAC, Recipe
+from kfac_gru import KFAC, Ramp, Recipe
 
 from . import loops
 from .cases import assert_near
@@ -15,7 +15,7 @@ from .cases import assert_near
 
 def whitener(factor, damping):
     matrix = factor / factor.diag().mean() + damping * torch.eye(len(factor), dtype=factor.dtype)
-    matrix = matrix + matrix @ matrix / 3
+    matrix = matrix + matrix @ matrix / 1.5
     return torch.from_numpy(scipy.linalg.inv(scipy.linalg.sqrtm(matrix.numpy())))
 
 
@@ -35,7 +35,7 @@ class Gate:
         self.level += 0.1 * (kept - self.level)
         self.square += (kept**2 - self.square) / min(self.count, 1000)
         self.fade = min(1, 4 * norm / math.sqrt(self.square))
-        fresh, grad = max(0.2, 1 / self.count), grad * kept / norm
+        fresh, grad = max(0.15, 1 / self.count), grad * kept / norm
         self.mean = self.mean + fresh * (grad - self.mean)
         self.ahead = self.mean + fresh * (grad - self.mean)
 
@@ -82,9 +82,9 @@ def test_it_follows_its_description(kernels):
             gate = gates[name]
             levels = [other.level for key, other in gates.items() if key[:-1] == name[:-1]]
             weakness = min(50, sum(levels) / len(levels) / gate.level) ** 0.5
-            reach = (20 if name == "head" else 6.4) * (30 / 2048) ** (1 / 3)
+            reach = (14 if name == "head" else 7 if "R" in name else 4.5) * (30 / 2048) ** (1 / 3)
             gain = reach / (a.trace() + 0.1 * len(a)) ** 0.5
-            u = whitener(g, 0.1) @ gate.ahead @ whitener(a, 0.01)
+            u = whitener(g, 0.1) @ gate.ahead @ whitener(a, 0.03)
             u *= (
                 rate
                 * gain
@@ -95,7 +95,8 @@ def test_it_follows_its_description(kernels):
                 / u.square().mean() ** 0.5
             )
             expected = before[name].clone()
-            expected[:, :-1] /= 1 + rate * 0.15 * gate.anneal * gate.fade * min(1, gate.pace)
+            decay = 0.25 * rate**2 / gate.peak
+            expected[:, :-1] /= 1 + decay * gate.anneal * gate.fade * min(1, gate.pace)
             expected -= u
             moved = matrices(torch.detach)[name]
             assert_near(moved - before[name], expected - before[name], 1e-8, name)
@@ -156,8 +157,11 @@ def test_at_adams_own_rate_it_is_ahead_of_adam(rate):
     assert score(KFAC) < score(torch.optim.Adam)
 
 
-@pytest.mark.parametrize("update", ["adaptive", "normalized", "natural"])
+@pytest.mark.parametrize("update", ["tempered", "whitened", "adaptive", "normalized", "natural"])
 def test_an_older_rule_keeps_the_defaults_that_it_was_released_with(update):
     recipe = KFAC(loops.Model(), update=update).recipe
     assert recipe == Recipe(update=update) == Recipe.preset("default", update=update)
-    assert (recipe.momentum, recipe.gradient_damping, recipe.factor_decay) == (0.78, 0.01, 0.75)
+    own = (0.8, 0.1) if update in ("tempered", "whitened") else (0.78, 0.01)
+    assert (recipe.momentum, recipe.gradient_damping) == own
+    assert (recipe.input_damping, recipe.factor_decay) == (0.01, 0.75)
+    assert (recipe.factor_interval, recipe.inverse_interval) == (Ramp(1, 13, 48), Ramp(1, 39, 76))

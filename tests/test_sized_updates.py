@@ -136,7 +136,7 @@ def test_a_gate_keeps_its_role_in_either_order():
     assert_near(sizes("update_first"), sizes("reset_first")[[1, 0, 2]], 1e-9)
 
 
-@pytest.mark.parametrize("update", ["tempered", "whitened", "adaptive"])
+@pytest.mark.parametrize("update", ["balanced", "tempered", "whitened", "adaptive"])
 def test_no_state_turns_denormal_when_an_input_falls_silent(update):
     layer = nn.Linear(2, 2)
     optimizer = KFAC(layer, update=update, input_power=0, gradient_power=0)
@@ -247,7 +247,7 @@ def test_the_boost_keeps_its_bound_when_norms_underflow():
             assert optimizer.state[layer.weight]["trend"][0, 2] <= 1
 
 
-@pytest.mark.parametrize("update", ["tempered", "whitened", "adaptive", "normalized"])
+@pytest.mark.parametrize("update", ["balanced", "tempered", "whitened", "adaptive", "normalized"])
 def test_a_block_steps_before_it_has_factors(update):
     layer = torch.nn.Linear(3, 2)
     optimizer, before = KFAC(layer, update=update), layer.weight.detach().clone()

@@ -50,7 +50,7 @@ def root_rank(recipe: Settings, block: Block, factor: Factor, rows: int) -> int 
 def root_interval(recipe: Settings, sites: Sequence[Site], step: int) -> int:
     """Return the steps until the next roots: the recipe's, or longer if its default is dear."""
     interval = int(recipe._at("inverse_interval", step))
-    if not recipe._needs.frugal or recipe.inverse_interval != Settings.inverse_interval:
+    if not recipe._needs.frugal or recipe.inverse_interval != recipe._defaults["inverse_interval"]:
         return interval
     blocks = [(site.load, block) for site in sites for block in site.blocks]
     work = sum(6 * rows * b.weight.numel() for rows, b in blocks if b.kind != "embedding")

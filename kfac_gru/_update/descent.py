@@ -6,11 +6,18 @@ import torch
 from torch import Tensor
 
 from .._guard import Flag, Gradients
+from .._settings import Ramp, Schedule
 from ..kernels._moments import flush_tiny
 from .rule import Shapes, State, Step, buffer, unless_pruned
 
 #: Programs that name one of the rules which descend here count on these values.
-FIRST_DEFAULTS = {"momentum": 0.78, "gradient_damping": 0.01}
+FIRST_DEFAULTS: dict[str, Schedule] = {
+    "momentum": 0.78,
+    "input_damping": 0.01,
+    "gradient_damping": 0.01,
+    "factor_interval": Ramp(1, 13, 48),
+    "inverse_interval": Ramp(1, 39, 76),
+}
 
 _SQUARE_DECAY = 0.99
 _FLUSH_INTERVAL = 32  # Steps between the removals of state that is about to turn denormal.

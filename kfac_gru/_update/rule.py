@@ -10,7 +10,7 @@ from torch import Tensor
 from .._curvature.block import Block
 from .._curvature.factor import real_type
 from .._guard import Checked, Gradients
-from .._settings import Needs, Settings
+from .._settings import Needs, Schedule, Settings
 
 State = dict[Tensor, dict[str, Tensor]]
 Matrices = dict[Block, Tensor]
@@ -65,7 +65,7 @@ class Rule(Protocol):
     #: Whether all that changes from step to step is on the device, as a CUDA graph needs.
     CAPTURABLE: bool
     #: Its values for the fields of a recipe whose default depends on the rule.
-    DEFAULTS: dict[str, float]
+    DEFAULTS: dict[str, Schedule]
     #: The fields of a recipe that have no effect on it.
     IGNORED: tuple[str, ...]
 

@@ -1,6 +1,6 @@
 """The ``"whitened"`` update, frozen for the checkpoints of format 3.
 
-``docs/older-rules.md`` says how it differs from the default.
+``docs/older-rules.md`` says how it differs from ``"tempered"``.
 """
 
 import math

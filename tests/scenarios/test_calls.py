@@ -110,7 +110,7 @@ def test_two_backwards_with_a_retained_graph():
 
 
 @pytest.mark.parametrize("compiled", [False, True])
-@pytest.mark.parametrize(("update", "rows"), [("tempered", 10), ("whitened", 20)])
+@pytest.mark.parametrize(("update", "rows"), [("balanced", 10), ("tempered", 10), ("whitened", 20)])
 def test_a_second_backward_brings_no_new_rows_but_a_second_call_does(compiled, update, rows):
     def call(x):
         return (layer(x) * layer(x + 1)).sum()

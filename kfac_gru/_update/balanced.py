@@ -1,0 +1,69 @@
+"""The ``"balanced"`` update: whitened momentum, sized by its effect on each layer's output.
+
+``docs/recipes.md`` gives the rule, and ``kernels/_step.py`` its arithmetic. Checkpoints resume with
+these constants, so they cannot change in place.
+"""
+
+import math
+from functools import partial
+
+from .._curvature.block import Block
+from .._settings import Needs, Ramp, Schedule
+from ..kernels._step import Constants
+from . import reach, stepper, units
+from .rule import State, Step
+from .units import directions as directions
+from .units import shapes as shapes
+
+NEEDS = Needs(
+    relative=True,
+    frugal=True,
+    wild_row=20.0,
+    masked=True,
+    attention=True,
+    knee=1.5,
+    one_sided=True,
+    distinct=True,
+)
+CAPTURABLE = True
+DEFAULTS: dict[str, Schedule] = {
+    "momentum": 0.85,
+    "input_damping": 0.03,
+    "gradient_damping": 0.1,
+    # A prime, so that a loop which takes turns between tasks is sampled in each of them.
+    "factor_interval": Ramp(1, 29, 200),
+    "inverse_interval": Ramp(1, 87, 287),  # From the end of this ramp, roots meet new statistics.
+}
+IGNORED: tuple[str, ...] = ("kl_clip", "pi_damping")
+
+CONSTANTS = Constants(
+    base_rate=0.01,  # A user's lower rate is annealed and limited less, so as not to trail Adam.
+    memory=1000,  # As with Adam's second beta, steps shrink with the gradient for this long...
+    fade=4,  # ...once it is this many times smaller than it used to be.
+    spike=2,  # A gradient is clipped at this many times its running norm.
+    least_anneal=0.1,
+    scheduled_age=3,  # Below half size, steps anneal only while no scheduler moves the rate.
+    anneal_steps=math.inf,  # The recipe's.
+    decay=0.25,  # Without it, weights grow as a random walk, and gates saturate.
+    first_pace=0.25,  # A model may be trained already: start small, until gradients agree.
+    warm_steps=1000,  # Even if they never do, the pace is full within this many steps.
+    steady=0.8,  # Beyond a full pace, the squared cosine must exceed this.
+    most_pace=20,
+    row_damping=0.01,  # Added to each row's running square, as a part of the usual one.
+    longest_gap=100,  # A row that has had no gradient catches up on this many steps of decay.
+    decay_fades=True,  # With no step to balance it, the decay would wear a trained model down.
+    decay_tapers=True,  # A random walk grows by the square of its step, so the decay follows that.
+)
+
+
+def _reach(block: Block) -> float:
+    """Later layers and time steps amplify a change, and most of all one to what feeds them."""
+    return 14.0 if block.last else 7.0 if block.feedback or block.kind == "embedding" else 4.5
+
+
+gain = partial(reach.gain, _reach)
+_SIZES = units.Sizes(CONSTANTS, partial(reach.first_gain, _reach), bias_rate=1.0)
+
+
+def step(step: Step, state: State) -> None:
+    stepper.take(step, state, _SIZES)
