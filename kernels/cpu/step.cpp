@@ -54,7 +54,28 @@ void run(const Threads& threads, const void* memory, const void* roots, const vo
   }
 }
 
+struct Stacks {  // `count` matrices each: `c` is rows by columns, and `a` rows by depth.
+  void *a, *b, *c;
+  Index count, rows, depth, columns;
+};
+
+template <class T>
+void products(const Threads& threads, const Stacks& s) {
+  const auto matrix = [](void* stack, Index i, Index rows, Index columns) {
+    return dense<T>(static_cast<T*>(stack) + i * rows * columns, rows, columns);
+  };
+  for (Index i = 0; i < s.count; i++)
+    multiply(threads, matrix(s.c, i, s.rows, s.columns), matrix(s.a, i, s.rows, s.depth),
+             matrix(s.b, i, s.depth, s.columns));
+}
+
 }  // namespace
+
+// The products with whole roots, between the stages.
+EXPORT int kfac_products(const Threads* threads, int is_double, const Stacks* stacks) {
+  (is_double ? products<double> : products<float>)(*threads, *stacks);
+  return 0;
+}
 
 // Runs the stages in [first, end) over parameters that hold `values` numbers in all. `live` is null,
 // or points at a zero if the step is to change nothing. Returns nonzero if memory ran out.

@@ -38,7 +38,8 @@ class Fuser:
 
     rank: ClassVar[int] = 1
 
-    def stand_in(self, function: Function) -> Function:
+    @staticmethod
+    def stand_in(function: Function) -> Function:
         return _STAND_INS.get(function, function)
 
     def wants(self, module: Any, args: tuple[Any, ...]) -> bool:

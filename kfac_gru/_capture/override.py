@@ -37,8 +37,8 @@ class Handler(Protocol):
 
 
 class _Mode(TorchFunctionMode):
-    def __init__(self, handler: Handler) -> None:
-        self.stand_in = handler.stand_in
+    def __init__(self, stand_in: Callable[[Function], Function]) -> None:
+        self.stand_in = stand_in
 
     def __torch_function__(
         self, func: Function, types: Any, args: Any = (), kwargs: Any = None
@@ -131,9 +131,9 @@ def _run(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> An
 def _run_eagerly(override: _Override, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     with ExitStack() as modes:
         if not (torch._C._is_tracing() or torch._C._are_functorch_transforms_active()):
-            for handler in override.handlers:
-                if handler.wants(override.module, args):
-                    modes.enter_context(_Mode(handler))
+            wanted = (h.stand_in for h in override.handlers if h.wants(override.module, args))
+            for stand_in in dict.fromkeys(wanted):  # `fuse` and each optimizer bring the same one.
+                modes.enter_context(_Mode(stand_in))
         return override.inner(*args, **kwargs)
 
 

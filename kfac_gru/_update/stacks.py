@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from .._curvature.block import Block, Side
+from ..kernels._products import planned
 
 
 def goes_by_rows(block: Block) -> bool:
@@ -81,7 +82,7 @@ class Stacks:
             return matrices, spare
         result = torch.zeros_like(matrices) if spare is None else spare
         pair = (roots, flat) if left else (flat, roots)
-        self._products.append(partial(torch.bmm, *pair, out=result.view(shape)))
+        self._products.append(planned(*pair, result.view(shape)))
         return result, matrices
 
     def multiply(self) -> None:
