@@ -20,8 +20,8 @@ _ROOT_SHARE, _LONGEST_STRETCH = 0.05, 4
 def is_dense(recipe: Settings, width: int, other: int) -> bool:
     """Tell whether a side gets a dense factor rather than a diagonal one.
 
-    Summing it on one step in 13 costs ``width / (39 other)`` of the layer's work: a tenth when it
-    is four times as wide as the ``other`` side, as a vocabulary is.
+    Summing it on one step in ``k`` costs ``width / (3 k other)`` of the layer's work: up to a
+    tenth when it is four times as wide as the ``other`` side, as a vocabulary is.
     """
     lopsided = recipe._needs.frugal and width > 4 * max(other, _SMALL)
     return width <= recipe.max_dense and not lopsided

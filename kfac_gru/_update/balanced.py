@@ -57,7 +57,7 @@ CONSTANTS = Constants(
 
 
 def _reach(block: Block) -> float:
-    """Later layers and time steps amplify a change, and most of all one to what feeds them."""
+    """Later layers amplify what a hidden one changes. The three values are fitted."""
     return 14.0 if block.last else 7.0 if block.feedback or block.kind == "embedding" else 4.5
 
 
