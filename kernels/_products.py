@@ -12,7 +12,8 @@ from .cpu import library
 
 def planned(a: Tensor, b: Tensor, out: Tensor) -> Callable[[], object]:
     """Return what stores ``a @ b`` in ``out``. All three must keep their memory."""
-    if library.serves(out, (a, b), contiguous=True):
+    # A single row cannot repay the packing of `b`.
+    if a.shape[1] > 1 and library.serves(out, (a, b), contiguous=True):
         if (*a.shape[:2], b.shape[2]) != out.shape or b.shape[:2] != a.shape[::2]:
             raise RuntimeError(f"{a.shape} times {b.shape} does not give {out.shape}")
         stacks = struct.pack("3Q4q", *map(Tensor.data_ptr, (a, b, out)), *a.shape, b.shape[2])

@@ -33,9 +33,7 @@ def _trial(like: Tensor, c: Constants, native: bool) -> Tensor:
             square if adam else None,
             None if adam or columns == 1 else like.new_zeros(rows),
         )
-        return Slot(
-            draw(rows, columns), *state, rows, 0.5, rate=1.0, momentum=0.5, weight_decay=0.1
-        )
+        return Slot(draw(rows, columns), *state, rows, 0.5, momentum=0.5, weight_decay=0.1)
 
     def unit(gates: int, *slots: Slot) -> Unit:
         trend, rows = like.new_zeros(gates, len(TREND)), slots[0].rows
@@ -45,9 +43,9 @@ def _trial(like: Tensor, c: Constants, native: bool) -> Tensor:
     units = [unit(2, slot(140, 70), slot(140, 1)), unit(1, slot(3, 5, adam=True))]
     slots, work = [slot for unit in units for slot in unit.slots], like.new_zeros(2, 70, 71)
     stacked = Stacked(units, c, {units[0]: (work, work)}, {}) if native else None
-    for _ in range(3):
+    for rate in (1.0, 0.5, 0.75):
         for own in slots:
-            own.grad = draw(*own.weight.shape) + 1
+            own.grad, own.rate = draw(*own.weight.shape) + 1, rate
         if stacked is None:
             _step.step(units, c, 1.0, lambda plain: plain)
         else:

@@ -53,6 +53,11 @@ class Recipe(Settings):
         return self._rule.DEFAULTS
 
 
+# The constructor has taken its defaults, so the class itself can show those of the default rule.
+for _name, _value in RULES[Recipe.update].DEFAULTS.items():
+    setattr(Recipe, _name, _value)
+
+
 def resolve(recipe: str | Recipe, changes: dict[str, Any]) -> Recipe:
     """Turn the ``recipe`` argument, and keywords that name its fields, into one value."""
     names = [field.name for field in fields(Recipe)]

@@ -1,5 +1,6 @@
 """The default update against its description in docs/recipes.md, and what it is there for."""
 
+import dataclasses
 import math
 
 import pytest
@@ -155,6 +156,11 @@ def test_at_adams_own_rate_it_is_ahead_of_adam(rate):
         return loops.score(loops.run(model, build(model.parameters(), rate), range(100)))
 
     assert score(KFAC) < score(torch.optim.Adam)
+
+
+def test_the_class_shows_the_default_of_every_field():
+    for field in dataclasses.fields(Recipe):
+        assert getattr(Recipe, field.name) == getattr(Recipe(), field.name)
 
 
 @pytest.mark.parametrize("update", ["tempered", "whitened", "adaptive", "normalized", "natural"])

@@ -32,7 +32,7 @@ DEFAULTS: dict[str, Schedule] = {
     "gradient_damping": 0.1,
     # A prime, so that a loop which takes turns between tasks is sampled in each of them.
     "factor_interval": Ramp(1, 29, 200),
-    "inverse_interval": Ramp(1, 87, 287),  # From the end of this ramp, roots meet new statistics.
+    "inverse_interval": Ramp(1, 87, 287),  # Unless stretched, roots then meet new statistics.
 }
 IGNORED: tuple[str, ...] = ("kl_clip", "pi_damping")
 
