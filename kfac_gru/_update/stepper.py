@@ -52,13 +52,17 @@ class _Stepper:
         self._by_rows = [u for u in self._units if u.slots[0].weight in sparse and _is_table(u)]
         self._whole = [unit for unit in self._units if unit not in self._by_rows]
         self._native = self._stacks = None
+        self._matrices: Matrices = {}  # Where roots cannot be stacked, these are whitened in place.
         if step.kernels and self._whole and _are_plain(self._whole, constants):
             blocks = {unit: self._blocks[unit] for unit in self._whole if unit in self._blocks}
-            like, self._stacked = self._whole[0].trend, step.local and step.recipe.precondition_bias
-            leave_thin = self._stacked and not launch.serves(like)
-            self._stacks = stacks = Stacks(list(blocks.values()), like, leave_thin)
-            work = {unit: stacks.work[block] for unit, block in blocks.items()}
-            thin = {u: stacks.thin[block] for u, block in blocks.items() if block in stacks.thin}
+            like, thin = self._whole[0].trend, {}
+            if step.local and step.recipe.precondition_bias:
+                stacks = Stacks(list(blocks.values()), like, leave_thin=not launch.serves(like))
+                thin = {u: stacks.thin[b] for u, b in blocks.items() if b in stacks.thin}
+                self._stacks, work = stacks, {u: stacks.work[b] for u, b in blocks.items()}
+            else:
+                self._matrices = {block: like.new_zeros(block.shape) for block in blocks.values()}
+                work = {u: (self._matrices[b], self._matrices[b]) for u, b in blocks.items()}
             self._native = Stacked(self._whole, constants, work, thin)
             for unit in self._whole:
                 state[unit.slots[0].weight]["trend"] = unit.trend
@@ -90,18 +94,17 @@ class _Stepper:
 
     def _take_whole(self, step: Step, live: float | Tensor) -> Tensor | None:
         """Step all but the sparse tables, and return the poll if those need it."""
-        if self._native is None or self._stacks is None:
+        if self._native is None:
             units = [u for u in self._whole if any(slot.grad is not None for slot in u.slots)]
             if not units:
                 return None
             return _step.step(units, self._constants, live, lambda m: self._whiten(step, m))
         self._native.look_ahead(live)
-        if self._stacked:
+        if self._stacks is not None:
             self._stacks.multiply()
         else:
-            work = self._stacks.work
-            for block, result in _products(step, {b: w[0] for b, w in work.items()}).items():
-                work[block][1].copy_(result)
+            for block, result in _products(step, self._matrices).items():
+                self._matrices[block].copy_(result)
         self._native.apply(live)
         return self._native.poll() if self._by_rows else None
 
