@@ -12,7 +12,8 @@ from .. import loops
 
 
 def live_bytes():
-    gc.collect()
+    while gc.collect():  # A finalizer can leave new garbage.
+        pass
     tensors = [o for o in gc.get_objects() if type(o) in (torch.Tensor, torch.nn.Parameter)]
     return sum(tensor.numel() * tensor.element_size() for tensor in tensors)
 
