@@ -24,6 +24,8 @@ class Constants(NamedTuple):
     most_pace: float
     warm_steps: float
     steady: float
+    bounce: float
+    calming: float
     longest_gap: float
     row_damping: float
     decay_fades: bool
@@ -31,7 +33,8 @@ class Constants(NamedTuple):
 
 
 #: A gate's state: its steps so far, its gradient's running norm and slow mean square, the highest
-#: rate that it has had, its pace, its last rate, and how far it has annealed.
+#: rate that it has had, its pace, its last rate, and how far it has annealed. While the model
+#: bounces, the pace is stored as minus the calm, so that all rules' checkpoints have one layout.
 TREND = ("count", "level", "square", "peak_rate", "pace", "rate", "age")
 
 
@@ -135,14 +138,10 @@ class _Gates:
         ages = (count > 1) & ((age < c.scheduled_age) | (rate == last_rate))
         age = age + ages * bold * bold / c.anneal_steps
 
-        floor = (c.first_pace + (count - 1) / c.warm_steps).clamp_max(1)
-        floor = floor.where((pace < 1) & (votes > 0), 1)
-        cosine = self.cosine.where(floor == 1, common)
-        push = 2 * (cosine * cosine.abs() - c.steady * (floor == 1).to(floor))
-        pace = pace.clamp_min(floor)
-        raised = torch.where(pace < 1, (pace * (1 + 2 * push)).clamp_max(1), pace + 2 * push)
-        pace = torch.where(push > 0, raised, pace / (1 - push))
-        pace = pace.clamp_min(floor).clamp_max(c.most_pace)
+        calm = (pace.abs() * (c.calming * (common + c.bounce)).exp()).clamp(1 / c.most_pace, 1)
+        calm = calm.where((pace < 0) | (pace == 1), 1)
+        pace = self._follow(c, pace.where(pace >= 0, 1), count, common, votes)
+        pace = pace.where(calm == 1, -calm)
         after = torch.cat([count, level, square, peak, pace, rate, age], 1).where(
             self.moves, before
         )
@@ -157,15 +156,29 @@ class _Gates:
             gain = (gain / bold).clamp_max(1)
         self.count, self.clip, self.rms = count, kept / norm, kept / self.entries.sqrt()
         self.usual = level * level * (1 - 0.99**count) * sum(self.widths) / self.entries
-        self.size = pace * anneal * fade * gain
-        self.decay = pace.clamp_max(1) * anneal * c.decay * (fade if c.decay_fades else 1)
+        self.fresh = (1 / count).clamp_min(1 - first.momentum**calm)
+        self.size = pace.where(calm == 1, calm.sqrt()) * anneal * fade * gain
+        self.decay = pace.abs().clamp_max(1) * anneal * c.decay * (fade if c.decay_fades else 1)
         if c.decay_tapers:
             self.decay = self.decay * (rate / peak).nan_to_num(0)
+
+    def _follow(
+        self, c: Constants, pace: Tensor, count: Tensor, common: Tensor, votes: Tensor
+    ) -> Tensor:
+        """Return the next pace of a gate that is not being calmed."""
+        floor = (c.first_pace + (count - 1) / c.warm_steps).clamp_max(1)
+        floor = floor.where((pace < 1) & (votes > 0), 1)
+        cosine = self.cosine.where(floor == 1, common)
+        push = 2 * (cosine * cosine.abs() - c.steady * (floor == 1).to(floor))
+        pace = pace.clamp_min(floor)
+        raised = torch.where(pace < 1, (pace * (1 + 2 * push)).clamp_max(1), pace + 2 * push)
+        pace = torch.where(push > 0, raised, pace / (1 - push))
+        return pace.clamp_min(floor).clamp_max(c.most_pace)
 
     def look_ahead(self) -> Tensor:
         """Advance the momentum, and return Nesterov's, or else Adam's direction."""
         first = self.unit.slots[0]
-        fresh, grad = (1 / self.count).clamp_min(1 - first.momentum), self.grad * self.clip
+        fresh, grad = self.fresh, self.grad * self.clip
         mean = self.mean.lerp(grad, fresh)
         mean = mean.where((self.grad != 0) | (mean.abs() >= 1e-4 * self.rms), 0)
         self.mean = mean.where(self.rows, self.mean)

@@ -20,7 +20,7 @@ def step_is_native(like: Tensor, c: Constants) -> bool:
 
 
 def _trial(like: Tensor, c: Constants, native: bool) -> Tensor:
-    """Take three steps of a block with two gates and a bias, and of a lone parameter."""
+    """Step a block with two gates and a bias, and a lone parameter: on, and then back."""
     generator = torch.Generator().manual_seed(0)
 
     def draw(*shape: int) -> Tensor:
@@ -43,9 +43,9 @@ def _trial(like: Tensor, c: Constants, native: bool) -> Tensor:
     units = [unit(2, slot(140, 70), slot(140, 1)), unit(1, slot(3, 5, adam=True))]
     slots, work = [slot for unit in units for slot in unit.slots], like.new_zeros(2, 70, 71)
     stacked = Stacked(units, c, {units[0]: (work, work)}, {}) if native else None
-    for rate in (1.0, 0.5, 0.75):
+    for rate, pull in ((1.0, 1), (0.5, 1), (0.75, 2), (0.5, 2), (0.5, -2)):
         for own in slots:
-            own.grad, own.rate = draw(*own.weight.shape) + 1, rate
+            own.grad, own.rate = draw(*own.weight.shape) + pull, rate
         if stacked is None:
             _step.step(units, c, 1.0, lambda plain: plain)
         else:

@@ -43,7 +43,7 @@ struct Unit {  // A block, or a parameter that has none.
 };
 
 template <class T>
-struct Trend {
+struct Trend {  // A negative pace is minus the calm.
   T count, level, square, peak_rate, pace, rate, age;
 };
 
@@ -59,7 +59,7 @@ struct Verdict {
 
 struct Constants {  // As in `_step.py`.
   double base_rate, memory, spike, fade, least_anneal, scheduled_age, anneal_steps, decay, first_pace, most_pace,
-      warm_steps, steady, longest_gap, row_damping, decay_fades, decay_tapers;
+      warm_steps, steady, bounce, calming, longest_gap, row_damping, decay_fades, decay_tapers;
 };
 
 // A plain row has no zero among its weights and its momentum, so that `apply` need not read those.
@@ -134,6 +134,11 @@ FUNCTION void gather(const Tables<T>& t, index_t item) {
 
 template <class T>
 FUNCTION void follow(Trend<T>& trend, const Constants& c, T own, T common, T votes) {
+  if (trend.pace < 0 || trend.pace == 1) {
+    const T calm = fabs(trend.pace) * exp(T(c.calming) * (common + T(c.bounce)));
+    trend.pace = calm < 1 ? -larger(calm, 1 / T(c.most_pace)) : 1;
+    if (calm < 1) return;
+  }
   const bool warm = trend.pace >= 1 || votes == 0;
   const T floor = warm ? 1 : smaller(T(1), T(c.first_pace) + (trend.count - 1) / T(c.warm_steps));
   const T cosine = floor == 1 ? own : common;
@@ -173,7 +178,8 @@ FUNCTION void settle(const Tables<T>& t, index_t item) {
       trend.rate = rate_of(slot);
       follow(trend, c, verdict.cosine, cosines, votes);
       verdict.clip = kept / verdict.norm;
-      verdict.fresh = larger(T(1 - slot.momentum), 1 / trend.count);
+      const T fresh = trend.pace < 0 ? 1 - pow(T(slot.momentum), -trend.pace) : T(1 - slot.momentum);
+      verdict.fresh = larger(fresh, 1 / trend.count);
     }
     levels += trend.level;
   }
@@ -186,8 +192,8 @@ FUNCTION void settle(const Tables<T>& t, index_t item) {
     const T fade = smaller(T(c.fade) * verdict.norm / sqrt(trend.square), T(1));
     const T weakness = sqrt(smaller(levels / unit.gates / trend.level, T(50)));
     const T gain = slot.square ? smaller(t.gain[gate] / bold, T(1)) : t.gain[gate] * weakness;
-    verdict.size = trend.pace * anneal * fade * gain;
-    verdict.decay = smaller(trend.pace, T(1)) * anneal * T(c.decay) * (c.decay_fades ? fade : 1);
+    verdict.size = (trend.pace < 0 ? sqrt(-trend.pace) : trend.pace) * anneal * fade * gain;
+    verdict.decay = smaller(T(fabs(trend.pace)), T(1)) * anneal * T(c.decay) * (c.decay_fades ? fade : 1);
     if (c.decay_tapers && trend.peak_rate > 0) verdict.decay *= trend.rate / trend.peak_rate;
   }
 }

@@ -26,6 +26,7 @@ class Gate:
     def __init__(self, grad):
         self.mean, self.level = torch.zeros_like(grad), float(grad.norm())
         self.count = self.square = self.pace = self.age = self.peak = self.rate = 0
+        self.calm = 1
 
     def cosine(self, grad):
         return float(torch.cosine_similarity(grad.flatten(), self.mean.flatten(), 0, 1e-100))
@@ -36,7 +37,9 @@ class Gate:
         self.level += 0.1 * (kept - self.level)
         self.square += (kept**2 - self.square) / min(self.count, 1000)
         self.fade = min(1, 4 * norm / math.sqrt(self.square))
-        fresh, grad = max(0.15, 1 / self.count), grad * kept / norm
+        if self.pace == 1:
+            self.calm = max(0.05, min(1, self.calm * math.exp(0.05 * (common + 0.2))))
+        fresh, grad = max(1 - 0.85**self.calm, 1 / self.count), grad * kept / norm
         self.mean = self.mean + fresh * (grad - self.mean)
         self.ahead = self.mean + fresh * (grad - self.mean)
 
@@ -45,6 +48,8 @@ class Gate:
             self.age += min(1, self.peak / 0.01) ** 2 / 5
         self.rate, self.anneal = rate, max(0.1, (1 + self.age) ** -0.5)
 
+        if self.calm < 1:
+            return
         floor = 1 if self.pace >= 1 else 0.25 + (self.count - 1) / 1000
         push = 2 * (own * abs(own) - 0.8) if floor == 1 else 2 * common * abs(common)
         pace = max(self.pace, floor)
@@ -67,9 +72,10 @@ def test_it_follows_its_description(kernels):
         return found
 
     x, dy = torch.randn(5, 6, 3).double() + 1, torch.randn(5, 6, 2).double()
-    gates, paces = {}, []
+    gates, paces, calms = {}, [], []
     # A reversal, a spike, a lull, then a steady gradient under a rate that falls and then stays.
-    for step, scale in enumerate([1, -1, 100, 1, 0.01, *[1] * 30]):
+    # At last the gradient bounces for long, and is steady again.
+    for step, scale in enumerate([1, -1, 100, 1, 0.01, *[1] * 30, *[-1, 1] * 70, *[1] * 70]):
         rate = optimizer.param_groups[0]["lr"] = 0.008 / min(1 + step, 28)
         head(gru(x)[0]).backward(dy * scale)
         before, grads = matrices(torch.detach), matrices(lambda p: p.grad)
@@ -86,24 +92,20 @@ def test_it_follows_its_description(kernels):
             reach = (14 if name == "head" else 7 if "R" in name else 4.5) * (30 / 2048) ** (1 / 3)
             gain = reach / (a.trace() + 0.1 * len(a)) ** 0.5
             u = whitener(g, 0.1) @ gate.ahead @ whitener(a, 0.03)
-            u *= (
-                rate
-                * gain
-                * weakness
-                * gate.pace
-                * gate.anneal
-                * gate.fade
-                / u.square().mean() ** 0.5
-            )
+            size = rate * gain * weakness * gate.pace * gate.calm**0.5 * gate.anneal * gate.fade
+            u *= size / u.square().mean() ** 0.5
             expected = before[name].clone()
-            decay = 0.25 * rate**2 / gate.peak
+            decay = 0.25 * rate**2 / gate.peak * gate.calm
             expected[:, :-1] /= 1 + decay * gate.anneal * gate.fade * min(1, gate.pace)
             expected -= u
             moved = matrices(torch.detach)[name]
             assert_near(moved - before[name], expected - before[name], 1e-8, name)
         paces.append(gates["head"].pace)
+        calms.append(gates["head"].calm)
     assert min(paces) < 0.3 < 2 < max(paces)
-    assert 3 < gates["head"].age < 34 * 0.64 / 5
+    assert min(calms) == 0.05
+    assert calms[-1] == 1
+    assert 3 < gates["head"].age < step * 0.64 / 5
 
 
 def test_the_rows_that_count_are_the_predictions():
@@ -133,6 +135,40 @@ def test_noise_alone_never_brings_full_steps():
 
     assert pace(0) < 0.35
     assert pace(1) >= 1
+
+
+def test_a_target_with_no_noise_is_fitted_closer_than_by_adam():
+    def loss(build):
+        torch.manual_seed(0)
+        teacher, model, x = nn.GRU(3, 4), nn.GRU(3, 12), torch.randn(8, 64, 3)
+        y, optimizer, losses = teacher(x)[0].detach(), build(model), []
+        for _ in range(500):
+            losses.append(nn.functional.mse_loss(model(x)[0][..., :4], y))
+            losses[-1].backward()
+            optimizer.step()
+            optimizer.zero_grad()
+        return torch.stack(losses[-100:]).median()
+
+    adam = min(loss(lambda m, r=r: torch.optim.Adam(m.parameters(), r)) for r in (0.01, 0.03))
+    assert loss(KFAC) < adam
+
+
+def test_a_run_resumes_while_it_is_being_calmed():
+    def run(reload):
+        torch.manual_seed(0)
+        layer, x, dy = nn.Linear(3, 3), torch.randn(8, 3), torch.randn(8, 3)
+        optimizer = KFAC(layer)
+        for sign in [1] * 5 + [-1, 1] * 10:
+            layer(x).backward(sign * dy)
+            optimizer.step()
+            optimizer.zero_grad()
+            if reload:
+                state, optimizer = optimizer.state_dict(), KFAC(layer)
+                optimizer.load_state_dict(state)
+        assert optimizer.state[layer.weight]["trend"][0, 4] < 0
+        return layer
+
+    loops.assert_same(run(True), run(False), tolerance=0)
 
 
 def test_weights_that_follow_noise_stay_bounded():

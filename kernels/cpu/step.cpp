@@ -6,6 +6,7 @@
 namespace {
 
 using index_t = Index;
+using std::exp;
 using std::fabs;
 using std::pow;
 using std::sqrt;

@@ -3,6 +3,7 @@
 ``docs/older-rules.md`` says how it differs from the default.
 """
 
+import math
 from functools import partial
 
 from .._curvature.block import Block
@@ -15,7 +16,7 @@ from .units import shapes as shapes
 NEEDS = balanced.NEEDS._replace(knee=3.0)
 CAPTURABLE, IGNORED = balanced.CAPTURABLE, balanced.IGNORED
 DEFAULTS = FIRST_DEFAULTS | {"momentum": 0.8, "gradient_damping": 0.1}
-CONSTANTS = balanced.CONSTANTS._replace(decay=0.15, decay_tapers=False)
+CONSTANTS = balanced.CONSTANTS._replace(bounce=math.inf, decay=0.15, decay_tapers=False)
 
 
 def _reach(block: Block) -> float:

@@ -30,7 +30,7 @@ class Everything(nn.Module):
         return self.down(self.wide(self.thin(self.up(y).relu())[0]).tanh()) @ self.mix
 
 
-def train(device, dtype, steps=12, **settings):
+def train(device, dtype, steps=14, **settings):
     torch.manual_seed(0)
     model = Everything().to(device, dtype)
     keep = (torch.rand(18, 6) < 0.5).to(device)
@@ -42,7 +42,7 @@ def train(device, dtype, steps=12, **settings):
         {"params": [model.down.bias], "lr": torch.tensor(2.0**-7).to(device)},
     ]
     optimizer = KFAC(model, params=groups, weight_decay=0.1, max_dense=600, **settings)
-    for step, scale in enumerate([1, 1, 50, 1, 0, 1e-3, *[1] * 6][:steps]):
+    for step, scale in enumerate([1, 1, 50, 1, 0, 1e-3, *[1] * 6, -1, 1][:steps]):
         words = torch.randint(30, (3, 4), generator=torch.Generator().manual_seed(step))
         (scale * (model(words.to(device)) - 1).square().mean()).backward()
         model.gru.weight_hh_l0.grad *= keep
