@@ -138,7 +138,8 @@ class _Gates:
         ages = (count > 1) & ((age < c.scheduled_age) | (rate == last_rate))
         age = age + ages * bold * bold / c.anneal_steps
 
-        calm = (pace.abs() * (c.calming * (common + c.bounce)).exp()).clamp(1 / c.most_pace, 1)
+        guide = self.cosine.where(self.cosine * self.cosine.abs() > c.steady, common)
+        calm = (pace.abs() * (c.calming * (guide + c.bounce)).exp()).clamp(1 / c.most_pace, 1)
         calm = calm.where((pace < 0) | (pace == 1), 1)
         pace = self._follow(c, pace.where(pace >= 0, 1), count, common, votes)
         pace = pace.where(calm == 1, -calm)
@@ -156,7 +157,8 @@ class _Gates:
             gain = (gain / bold).clamp_max(1)
         self.count, self.clip, self.rms = count, kept / norm, kept / self.entries.sqrt()
         self.usual = level * level * (1 - 0.99**count) * sum(self.widths) / self.entries
-        self.fresh = (1 / count).clamp_min(1 - first.momentum**calm)
+        fresh = (1 - first.momentum**calm).where(calm < 1, 1 - first.momentum)  # Not rounded twice.
+        self.fresh = (1 / count).clamp_min(fresh)
         self.size = pace.where(calm == 1, calm.sqrt()) * anneal * fade * gain
         self.decay = pace.abs().clamp_max(1) * anneal * c.decay * (fade if c.decay_fades else 1)
         if c.decay_tapers:

@@ -135,7 +135,8 @@ FUNCTION void gather(const Tables<T>& t, index_t item) {
 template <class T>
 FUNCTION void follow(Trend<T>& trend, const Constants& c, T own, T common, T votes) {
   if (trend.pace < 0 || trend.pace == 1) {
-    const T calm = fabs(trend.pace) * exp(T(c.calming) * (common + T(c.bounce)));
+    const T guide = own * fabs(own) > T(c.steady) ? own : common;
+    const T calm = fabs(trend.pace) * exp(T(c.calming) * (guide + T(c.bounce)));
     trend.pace = calm < 1 ? -larger(calm, 1 / T(c.most_pace)) : 1;
     if (calm < 1) return;
   }

@@ -38,7 +38,8 @@ class Gate:
         self.square += (kept**2 - self.square) / min(self.count, 1000)
         self.fade = min(1, 4 * norm / math.sqrt(self.square))
         if self.pace == 1:
-            self.calm = max(0.05, min(1, self.calm * math.exp(0.05 * (common + 0.2))))
+            guide = own if own > 0.8**0.5 else common
+            self.calm = max(0.05, min(1, self.calm * math.exp(0.05 * (guide + 0.2))))
         fresh, grad = max(1 - 0.85**self.calm, 1 / self.count), grad * kept / norm
         self.mean = self.mean + fresh * (grad - self.mean)
         self.ahead = self.mean + fresh * (grad - self.mean)
@@ -151,6 +152,18 @@ def test_a_target_with_no_noise_is_fitted_closer_than_by_adam():
 
     adam = min(loss(lambda m, r=r: torch.optim.Adam(m.parameters(), r)) for r in (0.01, 0.03))
     assert loss(KFAC) < adam
+
+
+def test_a_steady_gate_speeds_up_while_the_others_bounce():
+    layers, x = nn.ModuleList(nn.Linear(3, 3) for _ in range(5)), torch.randn(8, 3)
+    optimizer = KFAC(layers)
+    for step, sign in enumerate([1] * 5 + [-1, 1] * 100):
+        signs = [sign] * 4 + [sign if step < 60 else 1]
+        sum(s * layer(x).sum() for s, layer in zip(signs, layers, strict=True)).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    paces = [optimizer.state[layer.weight]["trend"][0, 4] for layer in layers]
+    assert max(paces[:4]) < 0 < 10 < paces[4]
 
 
 def test_a_run_resumes_while_it_is_being_calmed():
