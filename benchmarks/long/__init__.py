@@ -1,4 +1,4 @@
-"""Tasks of 3,000 steps, on ordinary models of stock layers with stock initialisation.
+"""Tasks of up to 3,000 steps, on ordinary models of stock layers with stock initialisation.
 
 No default of K-FAC's may be chosen with a look at the `SEALED` tasks. Whoever tunes after running
 one must say so, move it to `OPEN` and seal a new one.
@@ -17,9 +17,13 @@ from . import (
     digits,
     finetune,
     language,
+    noiseless,
     phonemes,
     ppo,
+    rare,
+    scarce,
     spaces,
+    spectra,
     spelling,
     stress,
     tagger,
@@ -29,8 +33,13 @@ from . import (
 OPEN = (
     *("characters", "words", "tagger", "hybrid", "finetune", "ppo"),
     *("tied", "phonemes", "digits", "stress", "cloze", "waveform"),
+    *("spelling", "denoise", "spaces"),
 )
-SEALED = ("spelling", "denoise", "spaces")
+#: Each has one trait that the ordinary tasks lack.
+SPECIAL = ("rare", "units", "teacher", "pendulum", "batch512", "wide", "scarce")
+SEALED = ("bandwidth", "keywords", "letters")
+#: Tasks that are there to show training with no scheduler.
+UNSCHEDULED = ("scarce",)
 
 _BUILDERS: dict[str, Callable[[Path], Task]] = {
     "characters": language.characters,
@@ -49,6 +58,16 @@ _BUILDERS: dict[str, Callable[[Path], Task]] = {
     "spelling": spelling.task,
     "denoise": denoise.task,
     "spaces": spaces.task,
+    "rare": rare.task,
+    "units": spectra.units,
+    "teacher": lambda data: noiseless.teacher(),
+    "pendulum": lambda data: noiseless.pendulum(),
+    "batch512": language.batch512,
+    "wide": language.wide,
+    "scarce": scarce.task,
+    "bandwidth": spectra.bandwidth,
+    "keywords": spectra.keywords,
+    "letters": language.letters,
 }
 # The search for AdamW's rate and weight decay starts here, at its best, to save it some runs.
 _STARTS = {
@@ -63,13 +82,17 @@ _STARTS = {
     "waveform": (0.01, 0.01),
     "denoise": (0.02, 0.03),
     "spaces": (0.02, 0.1),
+    "teacher": (0.01, 0.01),
+    "pendulum": (0.01, 0.01),
+    "batch512": (0.02, 0.1),
+    "wide": (0.005, 0.1),
 }
 
 
 def load(name: str, data: str | PathLike[str]) -> Task:
     """Build a task from the files in the folder `data`.
 
-    Besides `OPEN` and `SEALED` there is "forgetting": "finetune", validated on the old text.
+    Besides those of the three lists there is "forgetting": "finetune", validated on the old text.
     """
     if name not in _BUILDERS:
         raise ValueError(f"unknown task '{name}'; choose from {', '.join(_BUILDERS)}")

@@ -14,6 +14,7 @@ SHAKESPEARE = "tinyshakespeare/input.txt"
 WIKI_TRAIN, WIKI_HELD_OUT = "wikitext2/test.txt", "wikitext2/valid.txt"
 DICTIONARY = "cmudict/cmudict.dict"
 RECORDINGS = "spoken_digits/recordings.zip"
+READINGS = "etth1/ETTh1.csv"
 # The start of each file's SHA-256. The saved runs of the rivals hold for these files only.
 _DIGESTS = {
     SHAKESPEARE: "86c4e6aa9db7c042",
@@ -21,6 +22,7 @@ _DIGESTS = {
     WIKI_HELD_OUT: "f0737ed31fc13290",
     DICTIONARY: "81917843c7f44ce2",
     RECORDINGS: "b9d37228bf33e91a",
+    READINGS: "f18de3ad269cef59",
 }
 
 

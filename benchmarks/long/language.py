@@ -1,6 +1,7 @@
 """Language models: of characters, of words, and a GRU under a Transformer. Nats a symbol."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -10,6 +11,7 @@ from torch.nn import functional as F
 from kfac_gru.compare import Task
 
 from . import corpus
+from .models import EveryStep
 
 LETTERS, WORDS = 66, 1000
 
@@ -29,6 +31,14 @@ class LanguageModel(nn.Module):
     def forward(self, codes: Tensor) -> Tensor:
         states, _ = self.rnn(self.dropout(self.embedding(codes)))
         return self.head(self.dropout(states))
+
+
+class OneHot(EveryStep):
+    def __init__(self) -> None:
+        super().__init__(LETTERS, 64, LETTERS, nn.LSTM, layers=2)
+
+    def forward(self, codes: Tensor) -> Tensor:
+        return super().forward(F.one_hot(codes, LETTERS).float())
 
 
 class Hybrid(nn.Module):
@@ -75,6 +85,25 @@ def next_symbol(
 def characters(data: Path) -> Task:
     model = partial(LanguageModel, LETTERS, 32, 128)
     return next_symbol("characters", model, shakespeare(data), batch=32, length=40)
+
+
+def batch512(data: Path) -> Task:
+    """What 16 ranks with 32 sequences each see."""
+    model, codes = partial(LanguageModel, LETTERS, 32, 96), shakespeare(data)
+    task = next_symbol("batch512", model, codes, batch=512, length=24, steps=800)
+    return replace(task, validation=corpus.sample(codes[1], 2, 512, 25))
+
+
+def wide(data: Path) -> Task:
+    model = partial(LanguageModel, LETTERS, 32, 512)
+    return next_symbol("wide", model, shakespeare(data), batch=16, length=32, steps=1000)
+
+
+def letters(data: Path) -> Task:
+    """Two LSTM layers read WikiText-2's characters backwards, as one-hot vectors."""
+    texts = [corpus.read(data, n).decode()[::-1] for n in (corpus.WIKI_TRAIN, corpus.WIKI_HELD_OUT)]
+    code = corpus.coder(texts[0], LETTERS)
+    return next_symbol("letters", OneHot, (code(texts[0]), code(texts[1])), batch=16, length=32)
 
 
 def hybrid(data: Path) -> Task:

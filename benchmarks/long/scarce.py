@@ -1,0 +1,43 @@
+"""Forecast from 4,000 hours of ETTh1, which a model soon overfits. Error in standard units."""
+
+import io
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Generator, Tensor
+from torch.nn import functional as F
+
+from kfac_gru.compare import Task
+
+from . import corpus
+from .models import EveryStep
+
+_HOURS, _HELD_OUT, _LENGTH, _AHEAD, _BATCH, _CHANNELS = 4000, 2000, 24, 12, 32, 7
+
+
+def _pair(windows: Tensor) -> tuple[Tensor, Tensor]:
+    windows = windows - windows[:, :_LENGTH].mean(1, keepdim=True)
+    return windows[:, :_LENGTH], windows[:, _LENGTH:].flatten(1)
+
+
+def task(data: Path) -> Task:
+    file = io.BytesIO(corpus.read(data, corpus.READINGS))
+    columns = range(1, 1 + _CHANNELS)
+    series = torch.from_numpy(np.loadtxt(file, "f4", delimiter=",", skiprows=1, usecols=columns))
+    series = series[: _HOURS + _HELD_OUT] / series[:_HOURS].std(0)
+    train, held_out = (part.unfold(0, _LENGTH + _AHEAD, 1).mT for part in series.split(_HOURS))
+
+    def batches(generator: Generator) -> Iterator[tuple[Tensor, Tensor]]:
+        return (_pair(train[rows]) for rows in corpus.shuffled(len(train), _BATCH, generator))
+
+    return Task(
+        "scarce",
+        model=lambda: EveryStep(_CHANNELS, 64, _AHEAD * _CHANNELS),
+        batches=batches,
+        validation=[_pair(held_out)],
+        loss=lambda model, pair: F.mse_loss(model(pair[0])[:, -1], pair[1]),
+        steps=1500,
+        version="1",
+    )
