@@ -10,8 +10,8 @@ from torch import nn
 
 from kfac_gru import KFAC, Ramp, Recipe
 
-from . import loops
-from .cases import assert_near
+from .. import loops
+from ..cases import assert_near
 
 
 def whitener(factor, damping):

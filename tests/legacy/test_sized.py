@@ -8,8 +8,8 @@ from torch import nn
 from kfac_gru import KFAC
 from kfac_gru.nn import GRU, GRUConfig
 
-from . import loops
-from .cases import assert_near
+from .. import loops
+from ..cases import assert_near
 
 SETTINGS = {
     "factor_interval": 1,

@@ -1,0 +1,20 @@
+"""The released rules give what they gave at their release."""
+
+import json
+
+import pytest
+
+from . import runs
+
+RECORDED = json.loads(runs.FILE.read_text())
+pytestmark = pytest.mark.parametrize("rule", runs.RULES)
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("run", runs.RUNS)
+def test_a_run_ends_where_it_did(rule, run):
+    assert runs.outcome(run, rule) == pytest.approx(RECORDED[rule][run], rel=1e-9, abs=1e-9)
+
+
+def test_a_rule_brings_the_defaults_that_it_did(rule):
+    assert runs.defaults(rule) == RECORDED[rule]["defaults"]
