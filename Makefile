@@ -7,7 +7,7 @@ INSTALL := $(BIN)/python -m pip install --quiet --no-compile --constraint constr
 CUDA := $(if $(shell command -v nvidia-smi),-e ".[cuda13]")
 # "system" uses the MPI on the PATH, and "wheel" installs MPICH into .venv.
 MPI ?= $(if $(shell command -v mpiexec),system,wheel)
-NATIVE := setup.py kernels/step.h $(wildcard kernels/cpu/*.cpp kernels/cpu/*.h)
+NATIVE := setup.py $(wildcard kernels/*.h kernels/cpu/*.cpp kernels/cpu/*.h)
 # As in setup.py, but with warnings as errors.
 STRICT := -std=c++17 -ffp-contract=fast -fopenmp-simd -fno-math-errno -fno-trapping-math \
 	-Wall -Wextra -Werror -shared -fPIC kernels/cpu/*.cpp

@@ -4,9 +4,9 @@ import sys
 from collections.abc import Sequence
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
+from .. import _torch
 from ._communicator import Communicator
 
 _TOLERANCE = 1e-4  # Of a parameter's norm: unlike processors may round differently.
@@ -51,7 +51,7 @@ class Bystander:
     def check(self, parameters: Sequence[Tensor]) -> None:
         """Compare at steps 2, 4, 8 and so on, and raise a step later, when all have done so."""
         self._steps += 1
-        store = dist.distributed_c10d._get_default_store()
+        store = _torch.default_store()
         key, self._key = self._key, None
         if key is not None and store.check([f"{key}/parted"]):
             raise RuntimeError(

@@ -12,9 +12,9 @@ from typing import Any, Protocol
 import torch
 from torch.distributed.algorithms.join import JoinHook
 from torch.nn.parallel import DistributedDataParallel
-from torch.utils._pytree import tree_map_only
 
-from ._torch import TorchCommunicator
+from .. import _torch
+from ._process_group import TorchCommunicator
 
 
 class Stateful(Protocol):
@@ -73,7 +73,7 @@ class Joining(JoinHook):
         for reference in self._members:
             member, sends = reference(), self._group.rank == root
             state = member.state_dict() if member is not None and sends else None
-            state = tree_map_only(torch.Tensor, torch.Tensor.cpu, state)
+            state = _torch.map_only(torch.Tensor, torch.Tensor.cpu, state)
             state = self._group.broadcast_object(state, root)
             if member is not None and state is not None:
                 member.load_state_dict(state)

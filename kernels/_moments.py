@@ -2,7 +2,6 @@
 
 import ctypes
 import math
-import struct
 from array import array
 from collections.abc import Collection, Sequence
 from ctypes import c_double, c_int64
@@ -10,7 +9,11 @@ from ctypes import c_double, c_int64
 import torch
 from torch import Tensor
 
+from ._memory import address
+from ._records import record
 from .cpu import library
+
+_Rows = record("Rows")
 
 
 def flush_tiny(values: Tensor, *, squared: bool = False) -> Tensor:
@@ -34,6 +37,7 @@ def add(
     weight: float,
     wild: float | None,
     kernels: bool,
+    absolute: Tensor | None = None,
 ) -> None:
     """Add ``weight · Σ v vᵀ`` to ``sums``, which are ``[k, n, n]`` or only diagonals ``[k, n]``.
 
@@ -42,10 +46,15 @@ def add(
             ends in a one.
         chosen: which rows to read, if not all.
         wild: a row this many times as long as the median one counts at the median's length.
+        absolute: ``[k, n]``, to which ``weight · Σ |v|`` is added.
     """
     bias = sums.shape[1] - parts[0].shape[2]
-    if kernels and sums.is_contiguous() and library.serves(sums, parts):
-        _add_natively(sums, parts, chosen, bias, weight, wild or 0)
+    if (
+        kernels
+        and library.serves(sums, [absolute], contiguous=True)
+        and library.serves(sums, parts)
+    ):
+        _add_natively(sums, absolute, parts, chosen, bias, weight, wild or 0)
         return
     parts = [part if chosen is None else part[chosen] for part in parts]
     rows = flush_tiny((torch.cat(parts, 1) if len(parts) > 1 else parts[0]).to(sums))
@@ -55,6 +64,8 @@ def add(
         lengths = torch.linalg.vector_norm(rows, dim=2, keepdim=True)
         usual = lengths.where(lengths > 0, math.nan).nanmedian(0).values  # Padding is zero.
         rows = rows * torch.where(lengths > wild * usual, usual / lengths, 1)
+    if absolute is not None:
+        absolute.add_(rows.abs().sum(0), alpha=weight)
     if sums.dim() == 3:
         sums.baddbmm_(rows.permute(1, 2, 0), rows.transpose(0, 1), alpha=weight)
     else:
@@ -62,20 +73,42 @@ def add(
 
 
 def _add_natively(
-    sums: Tensor, parts: Sequence[Tensor], chosen: Tensor | None, bias: int, *numbers: float
+    sums: Tensor,
+    absolute: Tensor | None,
+    parts: Sequence[Tensor],
+    chosen: Tensor | None,
+    bias: int,
+    weight: float,
+    wild: float,
 ) -> None:
     shapes = [part.shape for part in parts]
     fit = {(len(parts[0]), sums.shape[1] - bias)} == {(rows, width) for rows, _, width in shapes}
     if not fit or bias not in (0, 1) or sum(shape[1] for shape in shapes) != len(sums):
         raise RuntimeError(f"rows of the shapes {shapes} do not fit a factor of {sums.shape}")
-    place, step = sums.data_ptr(), sums.stride(0) * sums.itemsize
+    first = 0
     for part, (rows, matrices, width) in zip(parts, shapes, strict=True):
         part = part if part.stride(2) == 1 else part.contiguous()
-        index, rows = (0, rows) if chosen is None else (chosen.data_ptr(), len(chosen))
-        layout = part.data_ptr(), index, rows, matrices, width, *part.stride()[:2], bias
-        described = struct.pack("2Q6q2d", *layout, *numbers)
-        library.call("add_moments", sums.dtype, described, ctypes.c_void_p(place), sums.dim() == 3)
-        place += matrices * step
+        described = _Rows(
+            data=address(part),
+            chosen=address(chosen),
+            sums=_row_address(sums, first),
+            absolute=_row_address(absolute, first),
+            count=rows if chosen is None else len(chosen),
+            matrices=matrices,
+            width=width,
+            down=part.stride(0),
+            across=part.stride(1),
+            bias=bias,
+            is_dense=sums.dim() == 3,
+            weight=weight,
+            wild=wild,
+        )
+        library.call("add_moments", sums.dtype, ctypes.byref(described))
+        first += matrices
+
+
+def _row_address(stack: Tensor | None, row: int) -> int:
+    return 0 if stack is None else stack.data_ptr() + row * stack.stride(0) * stack.itemsize
 
 
 def blend(

@@ -1,249 +1,161 @@
-"""The default update in plain torch: the twin of ``step.h``. ``docs/recipes.md`` explains it."""
+"""Fill the records of the native step, and run its stages on either device."""
 
-from collections.abc import Callable, Sequence
+import ctypes
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
-from torch.linalg import vector_norm
+
+from ._memory import address
+from ._records import numbering, record
+from .cpu import library
+from .cuda import launch
+
+_Constants, _Input, _Part, _Item = map(record, ("Constants", "Input", "Part", "Item"))
+_SUMS_BYTES, _VERDICT_BYTES = (ctypes.sizeof(record(name)) for name in ("Sums", "Verdict"))
+_STAGES = numbering("Stage")
+_WORDS = np.dtype([("word", np.int64, 480)])
 
 
-class Constants(NamedTuple):
-    """The rule's numbers. The rule says what each is for."""
-
-    base_rate: float
-    memory: float
-    spike: float
-    fade: float
-    least_anneal: float
-    scheduled_age: float
-    anneal_steps: float
-    decay: float
-    first_pace: float
-    most_pace: float
-    warm_steps: float
-    steady: float
-    bounce: float
-    calming: float
-    longest_gap: float
-    row_damping: float
-    decay_fades: bool
-    decay_tapers: bool
-
-
-#: A gate's state: its steps so far, its gradient's running norm and slow mean square, the highest
-#: rate that it has had, its pace, its last rate, and how far it has annealed. While the model
-#: bounces, the pace is stored as minus the calm, so that all rules' checkpoints have one layout.
-TREND = ("count", "level", "square", "peak_rate", "pace", "rate", "age")
-
-
-@dataclass(eq=False)
-class Slot:
-    """A weight or a bias, seen as ``[rows, columns]``, with its state and this step's inputs.
+@dataclass
+class Layout:
+    """One ``Part`` of ``records.h``.
 
     Attributes:
-        square: the running squares of a parameter that follows Adam.
-        visited: for each row of a block's weight, its gate's count when it last had a gradient.
-            No other slot has a built-in decay.
-        scale: multiplies its step.
+        parameters: its weight, and its bias if it has one.
+        fields: all that is not working memory. Tensors must be plain, and keep their memory.
     """
 
-    weight: Tensor
-    mean: Tensor
-    square: Tensor | None
-    visited: Tensor | None
-    rows: int
-    scale: float
-    grad: Tensor | None = None
-    rate: Any = 0.0
-    momentum: float = 0.0
-    weight_decay: float = 0.0
+    parameters: list[Tensor]
+    fields: dict[str, Tensor | float | None]
 
 
-@dataclass(eq=False)
-class Unit:
-    """A block's weight and bias, or a parameter that has no block.
+class NativeStep:
+    """Steps all parameters of one type and device, which are those of ``like``.
 
-    Attributes:
-        trend, gain: ``[gates, len(TREND)]`` and ``[gates]``.
-        votes: whether its gates have a say in the first pace.
-        shrinkage: multiplies the built-in decay.
-        row_square: each row's running square of the gradient, if those stand in for a diagonal
-            left factor. They are taken to the power ``-row_power``.
+    A step is :meth:`read` for each parameter, and then :meth:`run`.
     """
 
-    slots: list[Slot]
-    trend: Tensor
-    gain: Tensor
-    votes: bool
-    shrinkage: float
-    row_square: Tensor | None = None
-    row_power: float = 0.0
+    def __init__(
+        self, layouts: Sequence[Layout], constants: Mapping[str, float], like: Tensor
+    ) -> None:
+        self._layouts, self._like, self._on_cuda = layouts, like, launch.serves(like)
+        parameters = [parameter for layout in layouts for parameter in layout.parameters]
+        self._host_inputs = (_Input * len(parameters))()
+        self._input_of = dict(zip(parameters, self._host_inputs, strict=True))
+        self._inputs = self._on_device(self._host_inputs)
+        self._constants = self._on_device(_Constants(**constants))
+        self._memory: list[Tensor] = []
+        self._in_use: list[Tensor] = []
+        self._moving: list[Tensor] = []
+        parts = [self._part(layout) for layout in layouts]
+        self._parts = self._on_device((_Part * len(parts))(*parts))
+        self._items = self._list_items(parts) if self._on_cuda else {}
 
-    @property
-    def gates(self) -> int:
-        return len(self.trend)
+    def _on_device(self, records: Any) -> Tensor:
+        return torch.frombuffer(records, dtype=torch.uint8).to(self._like.device)
 
-    def arrange(self, slot: Slot, values: Tensor) -> Tensor:
-        """Shape a slot's values as ``[gates, rows, columns]``."""
-        return values.reshape(self.gates, slot.rows // self.gates, -1)
+    def _allocate(self, size: int) -> int:
+        self._memory.append(self._like.new_zeros(size, dtype=torch.uint8))
+        return self._memory[-1].data_ptr()
 
-    def join(self, read: Callable[[Slot], Tensor]) -> Tensor:
-        """Put the slots' values side by side, so that a bias is the last column."""
-        return torch.cat([self.arrange(slot, read(slot)) for slot in self.slots], 2)
+    def _part(self, layout: Layout) -> Any:
+        fields = {n: v for n, v in layout.fields.items() if v is not None}
+        part = _Part(**{n: address(v) if isinstance(v, Tensor) else v for n, v in fields.items()})
+        for name, parameter in zip(("weight", "bias"), layout.parameters, strict=False):
+            offset = ctypes.addressof(self._input_of[parameter]) - ctypes.addressof(
+                self._host_inputs
+            )
+            setattr(part, name, self._inputs.data_ptr() + offset)
+        # A row takes a warp's width of time, however short it is. A CPU's products want many rows.
+        values, least_rows = (2**12, 1) if self._on_cuda else (2**14, 24)
+        part.piece_rows = max(least_rows, values // max(32, part.columns))
+        part.sums = self._allocate(part.gates * _pieces(part) * _SUMS_BYTES)
+        part.verdict = self._allocate(part.gates * _VERDICT_BYTES)
+        part.row_kind = self._allocate(part.gates * part.rows)
+        return part
 
-
-Whiten = Callable[[dict[Unit, Tensor]], dict[Unit, Tensor]]
-
-
-def _norm(matrices: Tensor) -> Tensor:
-    return vector_norm(matrices, dim=(1, 2), keepdim=True)  # type: ignore[no-any-return]
-
-
-class _Gates:
-    """One unit on its way through a step. Each number of a gate is ``[gates, 1, 1]``."""
-
-    def __init__(self, unit: Unit, live: float | Tensor) -> None:
-        self.unit, self.live = unit, live
-        grad = unit.join(lambda s: torch.zeros_like(s.mean) if s.grad is None else s.grad)
-        self.grad = grad.where(live > 0, 0) if isinstance(live, Tensor) else grad
-        self.weight = unit.join(lambda slot: slot.weight).to(grad)
-        self.mean = unit.join(lambda slot: slot.mean)
-        self.widths = [slot.mean.numel() // slot.rows for slot in unit.slots]
-        self.norm = _norm(self.grad)
-        self.moves = self.norm > 0
-        # A row with no gradient is left alone, so that a sparse table steps as a dense one does.
-        parts = self.grad.split(self.widths, 2)
-        self.rows = torch.cat([g.any(2, keepdim=True).expand_as(g) for g in parts], 2) & self.moves
-        self.entries = (self.grad != 0).sum((1, 2), keepdim=True).clamp_min(1).to(grad)
-        dot = (self.grad * self.mean).sum((1, 2), keepdim=True)
-        cosine = (dot / self.norm / _norm(self.mean * self.rows)).nan_to_num(0, 0, 0).clamp(-1, 1)
-        self.cosine = cosine
-        self.cosines, self.votes = (cosine * unit.votes).sum(), (self.moves * unit.votes).sum()
-
-    def settle(self, c: Constants, common: Tensor, votes: Tensor) -> None:
-        """Advance the trend, and set the size of the step and of the decay, for a rate of one."""
-        unit, first, norm = self.unit, self.unit.slots[0], self.norm
-        before = unit.trend.unsqueeze(2)
-        count, level, square, peak, pace, last_rate, age = before.split(1, 1)
-        count = count + 1
-        level = level.where(level > 0, norm)
-        kept = torch.minimum(norm, c.spike * level)
-        level = level.lerp(kept, 0.1)
-        square = square.lerp(kept * kept, (1 / count).clamp_min(1 / c.memory))
-        rate = torch.zeros_like(peak) + _rate(first, peak)
-        peak = torch.maximum(peak, rate)
-        bold = (peak / c.base_rate).clamp_max(1)
-        ages = (count > 1) & ((age < c.scheduled_age) | (rate == last_rate))
-        age = age + ages * bold * bold / c.anneal_steps
-
-        guide = self.cosine.where(self.cosine * self.cosine.abs() > c.steady, common)
-        calm = (pace.abs() * (c.calming * (guide + c.bounce)).exp()).clamp(1 / c.most_pace, 1)
-        calm = calm.where((pace < 0) | (pace == 1), 1)
-        pace = self._follow(c, pace.where(pace >= 0, 1), count, common, votes)
-        pace = pace.where(calm == 1, -calm)
-        after = torch.cat([count, level, square, peak, pace, rate, age], 1).where(
-            self.moves, before
+    def _list_items(self, parts: Sequence[Any]) -> dict[str, Tensor]:
+        """Return what the warps of each stage take on."""
+        gates = [_Item(part=i, gate=g) for i, part in enumerate(parts) for g in range(part.gates)]
+        pieces = [
+            _Item(part=item.part, gate=item.gate, piece=piece)
+            for item in gates
+            for piece in range(_pieces(parts[item.part]))
+        ]
+        by_gate, by_piece = (
+            self._on_device((_Item * len(items))(*items)).view(len(items), -1)
+            for items in (gates, pieces)
         )
-        unit.trend.copy_(after.squeeze(2))
+        return dict.fromkeys(_STAGES, by_piece) | {"kSettle": by_gate, "kRescale": by_gate}
 
-        anneal = (1 + age).rsqrt().clamp_min(c.least_anneal)
-        fade = (c.fade * norm / square.sqrt()).clamp_max(1)
-        gain = unit.gain.view(-1, 1, 1)
-        if first.square is None:
-            gain = gain * (unit.trend[:, 1].mean() / level).clamp_max(50).sqrt()
+    def read(self, parameter: Tensor, grad: Tensor | None, group: Mapping[str, Any]) -> None:
+        """Note a parameter's plain gradient, which on the CPU may be sparse by rows instead."""
+        own, rate = self._input_of[parameter], group["lr"]
+        own.weight, own.named, own.rate_at = parameter.data_ptr(), None, None
+        own.momentum, own.weight_decay = group["momentum"], group["weight_decay"]
+        if isinstance(rate, Tensor) and not rate.is_cpu and self._on_cuda:
+            self._in_use.append(rate := rate.to(self._like.device, torch.float32))
+            own.rate_at = rate.data_ptr()
         else:
-            gain = (gain / bold).clamp_max(1)
-        self.count, self.clip, self.rms = count, kept / norm, kept / self.entries.sqrt()
-        self.usual = level * level * (1 - 0.99**count) * sum(self.widths) / self.entries
-        fresh = (1 - first.momentum**calm).where(calm < 1, 1 - first.momentum)  # Not rounded twice.
-        self.fresh = (1 / count).clamp_min(fresh)
-        self.size = pace.where(calm == 1, calm.sqrt()) * anneal * fade * gain
-        self.decay = pace.abs().clamp_max(1) * anneal * c.decay * (fade if c.decay_fades else 1)
-        if c.decay_tapers:
-            self.decay = self.decay * (rate / peak).nan_to_num(0)
+            own.rate = float(rate)
+        if grad is not None and grad.is_sparse:
+            self._in_use.append(rows := grad.indices()[0].contiguous())
+            own.named, own.named_count, grad = (
+                rows.data_ptr(),
+                len(rows),
+                grad.values().contiguous(),
+            )
+        own.grad = address(grad)
+        if grad is not None:
+            self._in_use.append(grad)
+            self._moving.append(parameter)
 
-    def _follow(
-        self, c: Constants, pace: Tensor, count: Tensor, common: Tensor, votes: Tensor
-    ) -> Tensor:
-        """Return the next pace of a gate that is not being calmed."""
-        floor = (c.first_pace + (count - 1) / c.warm_steps).clamp_max(1)
-        floor = floor.where((pace < 1) & (votes > 0), 1)
-        cosine = self.cosine.where(floor == 1, common)
-        push = 2 * (cosine * cosine.abs() - c.steady * (floor == 1).to(floor))
-        pace = pace.clamp_min(floor)
-        raised = torch.where(pace < 1, (pace * (1 + 2 * push)).clamp_max(1), pace + 2 * push)
-        pace = torch.where(push > 0, raised, pace / (1 - push))
-        return pace.clamp_min(floor).clamp_max(c.most_pace)
+    def run(self, live: float | Tensor, multiply: Any = None) -> None:
+        """Take the step. ``multiply()`` applies the roots, unless the CPU's kernel is to."""
+        flag = live.to(self._like) if isinstance(live, Tensor) else None
+        try:
+            if self._on_cuda:
+                self._send_inputs()
+                self._launch(flag, "kMeasure", "kSettle", "kLookAhead")
+                multiply()
+                self._launch(flag, "kMeasureDirection", "kRescale", "kApply")
+            elif multiply is None:
+                self._call(flag, before_roots=True, after_roots=True)
+            else:
+                self._call(flag, before_roots=True, after_roots=False)
+                multiply()
+                self._call(flag, before_roots=False, after_roots=True)
+            # Autograd must notice that a weight which some graph has saved is no longer the same.
+            torch.autograd.graph.increment_version(self._moving)
+        finally:
+            self._in_use, self._moving = [], []
 
-    def look_ahead(self) -> Tensor:
-        """Advance the momentum, and return Nesterov's, or else Adam's direction."""
-        first = self.unit.slots[0]
-        fresh, grad = self.fresh, self.grad * self.clip
-        mean = self.mean.lerp(grad, fresh)
-        mean = mean.where((self.grad != 0) | (mean.abs() >= 1e-4 * self.rms), 0)
-        self.mean = mean.where(self.rows, self.mean)
-        for slot, part in zip(self.unit.slots, self.mean.split(self.widths, 2), strict=True):
-            slot.mean.copy_(part.reshape(slot.mean.shape))
-        if (rows := self.unit.row_square) is not None and first.visited is not None:
-            before, visited = (self.unit.arrange(first, t) for t in (rows, first.visited))
-            energy = grad[..., : self.widths[0]].square().sum(2, keepdim=True)
-            after = 0.99 ** (self.count - visited) * before + 0.01 * energy
-            rows.copy_(after.where(self.rows[..., :1], before).flatten())
-        if first.square is None:
-            return mean.lerp(grad, fresh).where(self.rows & (self.weight != 0), 0)
-        before = self.unit.arrange(first, first.square)
-        square = before.lerp(grad * grad, (1 / self.count).clamp_min(0.01)).where(self.rows, before)
-        first.square.copy_(square.reshape(first.square.shape))
-        return mean / (square.sqrt() + 1e-6 * self.rms)
+    def _send_inputs(self) -> None:
+        content = bytes(self._host_inputs)
+        with launch.kernel("write_words", self._like) as run:
+            for first in range(0, len(content), _WORDS.itemsize):
+                some = content[first : first + _WORDS.itemsize]
+                words, count = np.frombuffer(some.ljust(_WORDS.itemsize), _WORDS), len(some) // 8
+                run(count, words, self._inputs.data_ptr() + first, count)
 
-    def apply(self, c: Constants, direction: Tensor) -> None:
-        """Decay the weights, and move them along ``direction``."""
-        unit, pruned = self.unit, self.weight == 0
-        still = ~self.rows | ((pruned | (self.mean == 0)) & (self.grad == 0))
-        if unit.row_square is not None:
-            squares = unit.arrange(unit.slots[0], unit.row_square) / self.usual
-            direction = direction * (squares + c.row_damping).pow(-unit.row_power)
-        if unit.slots[0].square is None:
-            direction = direction * (self.entries.sqrt() / _norm(direction * self.rows))
-            # Whatever holds a weight at zero would undo a step that others had counted on.
-            direction = torch.where(pruned, self.grad.sign(), direction.nan_to_num(0, 0, 0))
-        parts = (t.split(self.widths, 2) for t in (self.weight, direction, still, self.rows))
-        for slot, weight, u, fixed, rows in zip(unit.slots, *parts, strict=True):
-            if slot.grad is None:
-                continue
-            rate = _rate(slot, weight)
-            moved = weight = weight * (1 - rate * slot.weight_decay * self.live)
-            if slot.visited is not None:
-                visited = unit.arrange(slot, slot.visited)
-                gap = (self.count - visited).clamp(1, c.longest_gap)
-                slot.visited.copy_(self.count.where(rows[..., :1], visited).flatten())
-                moved = weight / (1 + rate * unit.shrinkage * self.decay * gap)
-            moved = moved - rate * slot.scale * self.size * u
-            slot.weight.copy_(weight.where(fixed, moved).reshape(slot.weight.shape))
+    def _launch(self, flag: Tensor | None, *stages: str) -> None:
+        with launch.kernel("step", self._like) as run:
+            for stage in stages:
+                items = self._items[stage]
+                arguments = self._parts, self._constants, flag, _STAGES[stage], items, len(items)
+                run(launch.WARP * len(items), *arguments)
+
+    def _call(self, flag: Tensor | None, *, before_roots: bool, after_roots: bool) -> None:
+        parts, constants, live = map(library.pointer, (self._parts, self._constants, flag))
+        count = ctypes.c_int64(len(self._layouts))
+        library.call(
+            "step", self._like.dtype, parts, count, constants, live, before_roots, after_roots
+        )
 
 
-def _rate(slot: Slot, like: Tensor) -> Any:
-    return slot.rate.to(like).reshape(()) if isinstance(slot.rate, Tensor) else slot.rate
-
-
-def step(
-    units: Sequence[Unit],
-    c: Constants,
-    live: float | Tensor,
-    whiten: Whiten,
-    poll: Tensor | None = None,
-) -> Tensor:
-    """Step ``units``, and return the poll: their summed cosines and votes, added to ``poll``."""
-    gates = [_Gates(unit, live) for unit in units]
-    polls = [torch.stack([own.cosines, own.votes.to(own.cosines)]) for own in gates]
-    poll = torch.stack([part.to(polls[0]) for part in [*polls, poll] if part is not None]).sum(0)
-    cosines, votes = poll
-    for own in gates:
-        own.settle(c, (cosines / votes.clamp_min(1)).to(own.norm), votes.to(own.norm))
-    directions = {own.unit: own.look_ahead() for own in gates}
-    directions |= whiten({u: d for u, d in directions.items() if u.slots[0].square is None})
-    for own in gates:
-        own.apply(c, directions[own.unit])
-    return poll
+def _pieces(part: Any) -> int:
+    return int(-(-part.rows // part.piece_rows))

@@ -1,339 +1,327 @@
-// The element-wise part of the default update, for all parameters at once. `_step.py` is its twin
-// and gives the equations; `_stacked.py` builds the tables below.
+// The default update but for its products with the roots. `_update/equation.py` is its twin, and
+// the place to read first.
 //
 // One source serves the CPU and CUDA. A stage takes one item at a time, in a team: a thread's vector
 // lanes, or a warp. The including file defines `index_t` and:
 //
 //   FUNCTION           the qualifiers of a function
-//   Part<T>            what a member holds at once: a vector, or one number
-//   each<T>(n, body)   calls `body(at)` for the parts of [0, n) that fall to this member. `at(array)`
-//                      reads such a part, with zeros past the end, and `at.put(array, part)` writes it
-//   absolute, root     of a part
-//   total(part)        the team's sum
+//   Lanes<T>           what a member holds at once: a vector, or one number
+//   each<T>(n, body)   calls `body(at)` for the lanes of [0, n) that fall to this member. `at(array)`
+//                      reads them, with zeros past the end, and `at.put(array, lanes)` writes them
+//   absolute, root     of lanes
+//   total(lanes)       the team's sum
 //   EACH(i, n)         a loop over single numbers that the team shares; `total` adds those up too
 //   LEADER             true in one member
 //   converge()         returns once all members have come this far
+#include "records.h"
 
-// All fields have eight bytes.
-template <class T>
-struct Slot {  // A weight or a bias.
-  T *weight, *grad;  // `grad` is null if there is none in this step.
-  const float* rate_at;  // Where the rate is, if it is on the device.
-  double rate, momentum, weight_decay;
-  T* mean;
-  T* square;   // Only if it follows Adam.
-  T* visited;  // Only for a block's weight.
-  T* row_square;  // Each row's running square, if those stand in for a diagonal left factor.
-  T *work, *result;  // Its columns of its block's matrices, before and after the roots.
-  index_t stride, columns;  // Between the rows of those two, and of all others.
-  double scale, shrinkage, row_power;
-};
+// No entry of a free row is held, so `apply` need not look for any.
+enum RowKind { kIdle, kMixed, kFree };
 
-struct Piece {  // Rows of one gate of one slot.
-  index_t slot, gate, first_row, rows, first_flag;
-  index_t first_work;  // Where they start in `work` and `result`.
-};
-
-struct Gate {
-  index_t first_piece, pieces;
-};
-
-struct Unit {  // A block, or a parameter that has none.
-  index_t slot, first_gate, gates, votes;
-};
+FUNCTION double smaller(double a, double b) { return a < b ? a : b; }
+FUNCTION double larger(double a, double b) { return a > b ? a : b; }
 
 template <class T>
-struct Trend {  // A negative pace is minus the calm.
-  T count, level, square, peak_rate, pace, rate, age;
-};
-
-template <class T>
-struct Sums {
-  T grad, dot, mean, entries;  // g·g, g·m, m·m, and how many g are not zero.
-};
-
-template <class T>
-struct Verdict {
-  T norm, entries, cosine, votes, clip, fresh, size, decay;
-};
-
-struct Constants {  // As in `_step.py`.
-  double base_rate, memory, spike, fade, least_anneal, scheduled_age, anneal_steps, decay, first_pace, most_pace,
-      warm_steps, steady, bounce, calming, longest_gap, row_damping, decay_fades, decay_tapers;
-};
-
-// A plain row has no zero among its weights and its momentum, so that `apply` need not read those.
-enum Row { kIdle, kLive, kPlain };
-
-template <class T>
-struct Tables {
-  index_t pieces, gates, units;
-  const Piece* piece;
-  const Gate* gate;
-  const Unit* unit;
-  const Slot<T>* slot;
-  Trend<T>* trend;  // For each gate, as are the next two.
-  const T* gain;
-  Verdict<T>* verdict;
-  Sums<T>* sums;        // For each piece.
-  unsigned char* flag;  // For each row, a Row.
-  Constants constants;
-};
-
-enum Stage { kMeasure, kGather, kSettle, kLookAhead, kMeasureDirection, kApply };
-
-template <class T>
-FUNCTION T smaller(T a, T b) { return a < b ? a : b; }
-template <class T>
-FUNCTION T larger(T a, T b) { return a > b ? a : b; }
-template <class T>
-FUNCTION T rate_of(const Slot<T>& slot) { return slot.rate_at ? T(*slot.rate_at) : T(slot.rate); }
-template <class T>
-FUNCTION index_t place(const Piece& piece, const Slot<T>& slot, index_t row) {
-  return piece.first_work + (row - piece.first_row) * slot.stride;
+FUNCTION double rate_of(const Input<T>& input) {
+  return input.rate_at ? *input.rate_at : input.rate;
 }
 
 template <class T>
-FUNCTION void measure(const Tables<T>& t, index_t item) {
-  const Piece piece = t.piece[item];
-  const Slot<T> slot = t.slot[piece.slot];
-  const Part<T> zero{}, one = zero + 1;
-  unsigned char* const flag = t.flag + piece.first_flag;
-  Part<T> grad{}, dot{}, mean{}, entries{};
-  for (index_t row = 0; slot.grad && row < piece.rows; row++) {
-    const index_t start = (piece.first_row + row) * slot.columns;
-    Part<T> mm{}, count{};
-    each<T>(slot.columns, [&](auto at) {
-      const Part<T> g = at(slot.grad + start), m = at(slot.mean + start);
-      grad += g * g, dot += g * m, mm += m * m, count += g != 0 ? one : zero;
+FUNCTION index_t row_count(const Part<T>& part) {
+  return part.weight->named ? part.weight->named_count : part.rows;
+}
+
+template <class T>
+FUNCTION index_t piece_count(const Part<T>& part) {
+  return (row_count(part) + part.piece_rows - 1) / part.piece_rows;
+}
+
+template <class T>
+FUNCTION index_t width(const Part<T>& part) {
+  return part.columns + (part.bias != nullptr);
+}
+
+template <class T>
+FUNCTION Sums* gate_sums(const Part<T>& part, index_t gate) {
+  return part.sums + gate * piece_count(part);
+}
+
+// One row of a weight, or the entry of the bias that goes with it.
+template <class T>
+struct Span {
+  const Input<T>* input;
+  index_t count, column;
+  T *weight, *momentum, *previous, *square;
+  const T *grad, *scales;
+};
+
+// The rows of a piece, which are counted within the gate's gradient.
+template <class T>
+struct Piece {
+  const Part<T> part;
+  const index_t gate, first, end;
+
+  FUNCTION Piece(const Part<T>& whole, Item item)
+      : part(whole),
+        gate(item.gate),
+        first(item.piece * whole.piece_rows),
+        end(first + whole.piece_rows < row_count(whole) ? first + whole.piece_rows : row_count(whole)) {}
+
+  FUNCTION index_t in_gradient(index_t row) const { return gate * part.rows + row; }
+  FUNCTION index_t in_weight(index_t row) const {
+    return part.weight->named ? part.weight->named[row] : in_gradient(row);
+  }
+  FUNCTION index_t in_work(index_t row) const { return gate * part.gate_stride + row * width(part); }
+  FUNCTION unsigned char& kind(index_t row) const { return part.row_kind[in_gradient(row)]; }
+
+  // Calls `body` with the row's spans that have a gradient.
+  template <class Body>
+  FUNCTION void spans(index_t row, const Body& body) const {
+    const auto from = [](auto* array, index_t place) { return array ? array + place : array; };
+    const index_t own = in_weight(row), start = own * part.columns, left = gate * width(part);
+    const Input<T>*const weight = part.weight, *const bias = part.bias;
+    if (weight->grad)
+      body(Span<T>{weight, part.columns, 0, weight->weight + start, part.momentum + start,
+                   from(part.previous, start), from(part.square, start),
+                   weight->grad + in_gradient(row) * part.columns, from(part.scales, left)});
+    if (bias && bias->grad)
+      body(Span<T>{bias, 1, part.columns, bias->weight + own, part.bias_momentum + own,
+                   part.bias_previous + own, nullptr, bias->grad + own,
+                   part.scales + left + part.columns});
+  }
+};
+
+template <class T>
+FUNCTION void measure(const Part<T>& part, Item item) {
+  const Piece<T> piece(part, item);
+  const Lanes<T> zero{}, one = zero + 1;
+  const bool lazy = part.row_square;
+  Lanes<T> square{}, agreement{}, mean_square{}, entries{};
+  for (index_t row = piece.first; row < piece.end; row++) {
+    Lanes<T> own_mean{}, own_entries{};
+    piece.spans(row, [&](const Span<T>& s) {
+      if (s.square) {
+        each<T>(s.count, [&](auto at) { square += at(s.grad) * at(s.grad); });
+        return;
+      }
+      each<T>(s.count, [&](auto at) {
+        const Lanes<T> scale = at(s.scales), g = scale * at(s.grad), m = scale * at(s.momentum);
+        square += g * g, agreement += g * m, own_mean += m * m, own_entries += g != 0 ? one : zero;
+      });
     });
-    const bool live = total(count) > 0;
-    if (LEADER) flag[row] = live ? kLive : kIdle;
-    if (live) mean += mm, entries += count;
+    const bool idle = lazy && total(own_entries) == 0;
+    if (LEADER) piece.kind(row) = idle ? kIdle : kMixed;
+    if (!idle) mean_square += own_mean, entries += own_entries;
   }
-  const Sums<T> sums{total(grad), total(dot), total(mean), total(entries)};
-  if (LEADER) t.sums[item] = sums;
+  Sums sums{};
+  sums.gradient_square = total(square), sums.agreement = total(agreement);
+  sums.mean_square = total(mean_square), sums.entries = total(entries);
+  if (LEADER) gate_sums(part, item.gate)[item.piece] = sums;
 }
 
 template <class T>
-FUNCTION void gather(const Tables<T>& t, index_t item) {
-  const Unit unit = t.unit[item];
-  for (index_t gate = unit.first_gate; gate < unit.first_gate + unit.gates; gate++) {
-    const Sums<T>* sums = t.sums + t.gate[gate].first_piece;
-    T grad = 0, dot = 0, mean = 0, entries = 0;
-    EACH(i, t.gate[gate].pieces) {
-      grad += sums[i].grad, dot += sums[i].dot, mean += sums[i].mean, entries += sums[i].entries;
-    }
-    const T norm = sqrt(total(grad)), length = sqrt(total(mean));
-    dot = total(dot), entries = total(entries);
-    const T votes = unit.votes && norm > 0;
-    const T cosine = norm > 0 && length > 0 ? larger(T(-1), smaller(T(1), dot / norm / length)) : 0;
-    if (LEADER) t.verdict[gate] = {norm, entries, cosine, votes, 0, 0, 0, 0};
+FUNCTION Sums gate_total(const Part<T>& part, index_t gate) {
+  Sums sums{};
+  EACH(i, piece_count(part)) {
+    const Sums own = gate_sums(part, gate)[i];
+    sums.gradient_square += own.gradient_square, sums.agreement += own.agreement;
+    sums.mean_square += own.mean_square, sums.entries += own.entries;
+    sums.momentum_square += own.momentum_square, sums.direction_square += own.direction_square;
   }
+  sums.gradient_square = total(sums.gradient_square), sums.agreement = total(sums.agreement);
+  sums.mean_square = total(sums.mean_square), sums.entries = total(sums.entries);
+  sums.momentum_square = total(sums.momentum_square);
+  sums.direction_square = total(sums.direction_square);
+  return sums;
 }
 
 template <class T>
-FUNCTION void follow(Trend<T>& trend, const Constants& c, T own, T common, T votes) {
-  if (trend.pace < 0 || trend.pace == 1) {
-    const T guide = own * fabs(own) > T(c.steady) ? own : common;
-    const T calm = fabs(trend.pace) * exp(T(c.calming) * (guide + T(c.bounce)));
-    trend.pace = calm < 1 ? -larger(calm, 1 / T(c.most_pace)) : 1;
-    if (calm < 1) return;
-  }
-  const bool warm = trend.pace >= 1 || votes == 0;
-  const T floor = warm ? 1 : smaller(T(1), T(c.first_pace) + (trend.count - 1) / T(c.warm_steps));
-  const T cosine = floor == 1 ? own : common;
-  const T push = 2 * (cosine * fabs(cosine) - (floor == 1 ? T(c.steady) : 0));
-  const T pace = larger(trend.pace, floor);
-  const T raised = pace < 1 ? smaller(pace * (1 + 2 * push), T(1)) : pace + 2 * push;
-  const T moved = push > 0 ? raised : pace / (1 - push);
-  trend.pace = smaller(T(c.most_pace), larger(floor, moved));
+FUNCTION void follow(T& average, double value, double share) {
+  average = T((1 - share) * average + share * value);
 }
 
 template <class T>
-FUNCTION void settle(const Tables<T>& t, index_t item) {
-  T cosines = 0, votes = 0;
-  EACH(i, t.gates) {
-    cosines += t.verdict[i].votes * t.verdict[i].cosine, votes += t.verdict[i].votes;
-  }
-  votes = total(votes), cosines = total(cosines) / larger(votes, T(1));
+FUNCTION void settle(const Part<T>& part, const Constants& c, index_t gate) {
+  const Sums sums = gate_total(part, gate);
+  const double square = sums.gradient_square;
   if (!LEADER) return;
-  const Constants& c = t.constants;
-  const Unit unit = t.unit[item];
-  const Slot<T>& slot = t.slot[unit.slot];
-  const index_t end = unit.first_gate + unit.gates;
-  T levels = 0;
-  for (index_t gate = unit.first_gate; gate < end; gate++) {
-    Trend<T>& trend = t.trend[gate];
-    Verdict<T>& verdict = t.verdict[gate];
-    if (verdict.norm > 0) {
-      if (trend.level == 0) trend.level = verdict.norm;
-      const T kept = smaller(verdict.norm, T(c.spike) * trend.level);
-      trend.count += 1;
-      trend.level += T(0.1) * (kept - trend.level);
-      trend.square += larger(1 / T(c.memory), 1 / trend.count) * (kept * kept - trend.square);
-      trend.peak_rate = larger(trend.peak_rate, rate_of(slot));
-      const T bold = smaller(T(1), trend.peak_rate / T(c.base_rate));
-      if (trend.count > 1 && (trend.age < T(c.scheduled_age) || trend.rate == rate_of(slot)))
-        trend.age += bold * bold / T(c.anneal_steps);
-      trend.rate = rate_of(slot);
-      follow(trend, c, verdict.cosine, cosines, votes);
-      verdict.clip = kept / verdict.norm;
-      const T fresh = trend.pace < 0 ? 1 - pow(T(slot.momentum), -trend.pace) : T(1 - slot.momentum);
-      verdict.fresh = larger(fresh, 1 / trend.count);
-    }
-    levels += trend.level;
-  }
-  for (index_t gate = unit.first_gate; gate < end; gate++) {
-    const Trend<T>& trend = t.trend[gate];
-    Verdict<T>& verdict = t.verdict[gate];
-    if (!(verdict.norm > 0)) continue;
-    const T bold = smaller(T(1), trend.peak_rate / T(c.base_rate));
-    const T anneal = larger(T(c.least_anneal), 1 / sqrt(1 + trend.age));
-    const T fade = smaller(T(c.fade) * verdict.norm / sqrt(trend.square), T(1));
-    const T weakness = sqrt(smaller(levels / unit.gates / trend.level, T(50)));
-    const T gain = slot.square ? smaller(t.gain[gate] / bold, T(1)) : t.gain[gate] * weakness;
-    verdict.size = (trend.pace < 0 ? sqrt(-trend.pace) : trend.pace) * anneal * fade * gain;
-    verdict.decay = smaller(T(fabs(trend.pace)), T(1)) * anneal * T(c.decay) * (c.decay_fades ? fade : 1);
-    if (c.decay_tapers && trend.peak_rate > 0) verdict.decay *= trend.rate / trend.peak_rate;
-  }
+  Verdict& verdict = part.verdict[gate] = Verdict{};
+  if (!(square > 0 && square - square == 0)) return;
+  const double usual = part.gradient_square[gate];
+  const double ratio = c.spike * c.spike * smaller(1, (part.steps[gate] + 1) / c.memory);
+  if (part.steps[gate] == 1 && ratio * square < usual) part.steps[gate] = 0;
+  const double steps = part.steps[gate] += 1;
+  const double kept = usual > 0 ? smaller(square, ratio * usual) : square;
+  verdict.moves = 1, verdict.clip = sqrt(kept / square);
+  verdict.share = larger(1 / steps, 1 / c.memory);
+  follow(part.gradient_square[gate], kept, verdict.share);
+  if (!part.square) follow(part.entries[gate], sums.entries, verdict.share);
+  const double entries = part.square ? double(row_count(part) * part.columns) : part.entries[gate];
+  verdict.rms = sqrt(part.gradient_square[gate] / entries);
+  if (part.square) return;
+
+  const double lengths = sqrt(square) * sqrt(sums.mean_square);
+  const double cosine = lengths > 0 ? sums.agreement / lengths : 0, agreement = larger(0, cosine);
+  const double rate = rate_of(*part.weight), boldness = smaller(1, rate / c.base_rate);
+  T &warmth = part.warmth[gate], &age = part.age[gate], &inertia = part.inertia[gate];
+  warmth = T(smaller(1, warmth + agreement * agreement + 1 / c.warm_steps));
+  age += T(boldness * boldness / c.anneal_steps);
+  inertia = T(smaller(larger(0, inertia - (cosine + c.bounce) / c.patience), log(c.patience)));
+  const double shortness = exp(-double(inertia));
+  verdict.size = smaller(1, c.first_warmth + warmth) * larger(c.least_anneal, 1 / sqrt(1.0 + age));
+  verdict.fresh = larger((1 - part.weight->momentum) * shortness, 1 / steps);
+  const double size = rate * verdict.size;
+  verdict.decay = part.shrinkage * c.decay * size * size / c.base_rate * shortness;
 }
 
 template <class T>
-FUNCTION void look_ahead(const Tables<T>& t, index_t item) {
-  const Piece piece = t.piece[item];
-  const Slot<T> slot = t.slot[piece.slot];
-  const Verdict<T> verdict = t.verdict[piece.gate];
-  const T clip = verdict.clip, fresh = verdict.fresh, count = t.trend[piece.gate].count;
-  const T stale = T(1e-4) * clip * verdict.norm / sqrt(larger(verdict.entries, T(1)));
-  const T rate = larger(T(0.01), 1 / larger(count, T(1)));
-  const Part<T> zero{}, one = zero + 1;
-  unsigned char* flag = t.flag + piece.first_flag;
-  for (index_t row = piece.first_row; row < piece.first_row + piece.rows; row++, flag++) {
-    T* const work = slot.square ? slot.square + row * slot.columns : slot.work + place(piece, slot, row);
-    if (!(slot.grad && fresh > 0 && *flag)) {
-      if (!slot.square) each<T>(slot.columns, [&](auto at) { at.put(work, zero); });
-      continue;
-    }
-    const T *grad = slot.grad + row * slot.columns, *weight = slot.weight + row * slot.columns;
-    T* const mean = slot.mean + row * slot.columns;
-    Part<T> energy{}, plain{};
-    each<T>(slot.columns, [&](auto at) {
-      const Part<T> raw = at(grad), g = clip * raw, w = at(weight), before = at(mean);
-      const Part<T> blend = before + fresh * (g - before);
-      const Part<T> m = raw != 0 ? blend : absolute(blend) < stale ? zero : blend;
-      at.put(mean, m);
-      energy += g * g, plain += w == 0 ? zero : m == 0 ? zero : one;
-      if (slot.square) at.put(work, at(work) + rate * (g * g - at(work)));
-      else at.put(work, w == 0 ? zero : m + fresh * (g - m));
+FUNCTION void look_ahead(const Part<T>& part, const Constants& c, Item item) {
+  if (part.square) return;
+  const Piece<T> piece(part, item);
+  const Verdict verdict = part.verdict[item.gate];
+  const T clip = T(verdict.clip), fresh = T(verdict.fresh), stale = T(c.stale * verdict.rms);
+  const bool whole = part.weight->grad && (!part.bias || part.bias->grad);
+  const Lanes<T> zero{}, one = zero + 1;
+  Lanes<T> square{};
+  for (index_t row = piece.first; row < piece.end; row++) {
+    T* const plain = part.plain + piece.in_work(row);
+    const bool idle = !verdict.moves || piece.kind(row) == kIdle;
+    if (idle || !whole) each<T>(width(part), [&](auto at) { at.put(plain, zero); });
+    converge();
+    if (idle) continue;
+    Lanes<T> energy{}, free{};
+    piece.spans(row, [&](const Span<T>& s) {
+      each<T>(s.count, [&](auto at) {
+        const Lanes<T> g = clip * at(s.grad), w = at(s.weight), scale = at(s.scales);
+        const Lanes<T> before = at(s.momentum), blend = (1 - fresh) * before + fresh * g;
+        const Lanes<T> m = g != 0 ? blend : w == 0 ? zero : absolute(scale * blend) < stale ? zero : blend;
+        const Lanes<T> is_free = w == at(s.previous) ? zero : m == 0 ? zero : one;
+        const Lanes<T> ahead = is_free * scale * (m + fresh * (g - m));
+        at.put(s.momentum, m), at.put(plain + s.column, ahead);
+        square += ahead * ahead, energy += (scale * g) * (scale * g), free += is_free;
+      });
     });
-    if (total(plain) == slot.columns && LEADER) *flag = kPlain;
-    if (!slot.row_square || !slot.visited) continue;
-    const T sum = total(energy), gap = count - slot.visited[row];
-    const T kept = gap == 1 ? T(0.99) : pow(T(0.99), gap);
-    if (LEADER) slot.row_square[row] = kept * slot.row_square[row] + T(0.01) * sum;
+    if (total(free) == width(part) && LEADER) piece.kind(row) = kFree;
+    if (!part.row_square) continue;
+    const index_t own = piece.in_weight(row);
+    const double sum = total(energy) / (verdict.rms * verdict.rms * double(width(part)));
+    const double gap = part.steps[item.gate] - part.row_steps[own];
+    const double kept = gap == 1 ? 1 - verdict.share : pow(1 - verdict.share, gap);
+    if (LEADER) part.row_square[own] = T(kept * part.row_square[own] + verdict.share * sum);
   }
-}
-
-template <class T>
-FUNCTION T usual_row_square(const Tables<T>& t, const Slot<T>& slot, index_t gate) {
-  const Trend<T>& trend = t.trend[gate];
-  const T rows = larger(t.verdict[gate].entries, T(1)) / T(slot.stride);
-  return trend.level * trend.level * (1 - pow(T(0.99), trend.count)) / rows;
+  const double sum = total(square);
+  if (LEADER) gate_sums(part, item.gate)[item.piece].momentum_square = sum;
 }
 
 // A row's entry of a diagonal left root.
 template <class T>
-FUNCTION T row_factor(const Tables<T>& t, const Slot<T>& slot, index_t row, T usual) {
-  if (!slot.row_square || !(usual > 0)) return 1;
-  const T square = slot.row_square[row] / usual + T(t.constants.row_damping);
-  return slot.row_power == 0.5 ? 1 / sqrt(square) : pow(square, T(-slot.row_power));
+FUNCTION T row_root(const Piece<T>& piece, const Constants& c, index_t row) {
+  const Part<T>& part = piece.part;
+  if (!part.row_square) return 1;
+  const T square = part.row_square[piece.in_weight(row)] + T(c.row_damping);
+  return part.row_power == 0.5 ? 1 / sqrt(square) : pow(square, T(-part.row_power));
 }
 
 template <class T>
-FUNCTION void measure_direction(const Tables<T>& t, index_t item) {
-  const Piece piece = t.piece[item];
-  const Slot<T> slot = t.slot[piece.slot];
-  const T usual = usual_row_square(t, slot, piece.gate);
-  Part<T> squares{};
-  for (index_t row = 0; slot.grad && usual > 0 && !slot.square && row < piece.rows; row++) {
-    if (!t.flag[piece.first_flag + row]) continue;
-    const T* u = slot.result + place(piece, slot, piece.first_row + row);
-    const T factor = row_factor(t, slot, piece.first_row + row, usual);
-    each<T>(slot.columns, [&](auto at) {
-      const Part<T> scaled = factor * at(u);
-      squares += scaled * scaled;
+FUNCTION void measure_direction(const Part<T>& part, const Constants& c, Item item) {
+  if (part.square || !part.verdict[item.gate].moves) return;
+  const Piece<T> piece(part, item);
+  Lanes<T> square{};
+  for (index_t row = piece.first; row < piece.end; row++) {
+    if (piece.kind(row) == kIdle) continue;
+    const T *whitened = part.whitened + piece.in_work(row), factor = row_root(piece, c, row);
+    each<T>(width(part), [&](auto at) {
+      const Lanes<T> direction = factor * at(whitened);
+      square += direction * direction;
     });
   }
-  const T sum = total(squares);
-  if (LEADER) t.sums[item].grad = sum;
+  const double sum = total(square);
+  if (LEADER) gate_sums(part, item.gate)[item.piece].direction_square = sum;
 }
 
 template <class T>
-FUNCTION void apply(const Tables<T>& t, index_t item) {
-  const Piece piece = t.piece[item];
-  const Slot<T> slot = t.slot[piece.slot];
-  if (!slot.grad) return;
-  const Verdict<T> verdict = t.verdict[piece.gate];
-  const Sums<T>* sums = t.sums + t.gate[piece.gate].first_piece;
-  T square = 0;
-  EACH(i, t.gate[piece.gate].pieces) square += sums[i].grad;
-  square = total(square);
-  const T rate = rate_of(slot), size = rate * T(slot.scale) * verdict.size;
-  const T count = t.trend[piece.gate].count, length = sqrt(larger(verdict.entries, T(1)));
-  const T scale = square > 0 ? size * length / sqrt(square) : 0;
-  const T epsilon = T(1e-6) * verdict.clip * verdict.norm / length;
-  const T kept = 1 - rate * T(slot.weight_decay), decay = rate * T(slot.shrinkage) * verdict.decay;
-  const T usual = usual_row_square(t, slot, piece.gate), longest_gap = T(t.constants.longest_gap);
-  const Part<T> zero{};
-  const unsigned char* flag = t.flag + piece.first_flag;
-  for (index_t row = piece.first_row; row < piece.first_row + piece.rows; row++, flag++) {
-    T* const weight = slot.weight + row * slot.columns;
-    if (!(verdict.fresh > 0 && *flag)) {
-      if (kept != 1) each<T>(slot.columns, [&](auto at) { at.put(weight, kept * at(weight)); });
-      continue;
-    }
-    T shrunk = kept;
-    if (slot.visited) {
-      shrunk /= 1 + decay * larger(T(1), smaller(count - slot.visited[row], longest_gap));
+FUNCTION void rescale(const Part<T>& part, index_t gate) {
+  Verdict& verdict = part.verdict[gate];
+  if (part.square || !verdict.moves) return;
+  const Sums sums = gate_total(part, gate);
+  if (!LEADER) return;
+  follow(part.momentum_square[gate], sums.momentum_square, verdict.share);
+  follow(part.direction_square[gate], sums.direction_square, verdict.share);
+  const double before = part.momentum_square[gate], after = part.direction_square[gate];
+  verdict.stretch = after > 0 ? sqrt(before / after) : 0;
+}
+
+template <class T>
+FUNCTION void apply_adam(const Span<T>& s, const Part<T>& part, const Constants& c) {
+  const Verdict verdict = *part.verdict;
+  const double beta = s.input->momentum, steps = *part.steps, rate = rate_of(*s.input);
+  const T fresh = T((1 - beta) / (1 - pow(beta, steps)));
+  const T share = T((1 - c.adam_beta) / (1 - pow(c.adam_beta, steps)));
+  const T clip = T(verdict.clip), epsilon = T(c.adam_epsilon * verdict.rms), stale = T(c.stale);
+  const T size = T(rate * part.rate_factor), kept = T(1 - rate * s.input->weight_decay);
+  const Lanes<T> zero{};
+  each<T>(s.count, [&](auto at) {
+    const Lanes<T> g = clip * at(s.grad), w = at(s.weight);
+    const Lanes<T> v = (1 - share) * at(s.square) + share * g * g, spread = root(v) + epsilon;
+    const Lanes<T> blend = (1 - fresh) * at(s.momentum) + fresh * g;
+    const Lanes<T> m = g != 0 ? blend : w == 0 ? zero : absolute(blend) < stale * spread ? zero : blend;
+    at.put(s.momentum, m), at.put(s.square, v), at.put(s.weight, kept * w - size * m / spread);
+  });
+}
+
+template <class T>
+FUNCTION void apply(const Part<T>& part, const Constants& c, Item item) {
+  const Piece<T> piece(part, item);
+  const Verdict verdict = part.verdict[item.gate];
+  const T clip = T(verdict.clip), fresh = T(verdict.fresh), steps = part.steps[item.gate];
+  const bool is_block = verdict.moves && !part.square;
+  const double unit = is_block ? part.rate_factor * part.gain[item.gate] * verdict.size / verdict.rms : 0;
+  const Lanes<T> zero{}, one = zero + 1;
+  const T usual = T(sqrt(double(width(part))));
+  Lanes<T> large{};  // With no large input, the units are the scales, and all decay is alike.
+  if (is_block)
+    each<T>(width(part), [&](auto at) {
+      const Lanes<T> scale = at(part.scales + item.gate * width(part));
+      large += scale >= 1 ? zero : scale;
+    });
+  const bool alike = total(large) == 0;
+  for (index_t row = piece.first; row < piece.end; row++) {
+    const bool idle = !verdict.moves || piece.kind(row) == kIdle;
+    double decay = verdict.decay;
+    T stretch = T(verdict.stretch);
+    if (part.row_square && !idle) {
+      T& last = part.row_steps[piece.in_weight(row)];
+      decay *= smaller(steps - last, c.memory), stretch *= row_root(piece, c, row);
       converge();
-      if (LEADER) slot.visited[row] = count;
+      if (LEADER) last = steps;
     }
-    const T *grad = slot.grad + row * slot.columns, *mean = slot.mean + row * slot.columns;
-    if (slot.square) {
-      const T* v = slot.square + row * slot.columns;
-      each<T>(slot.columns, [&](auto at) {
-        const Part<T> w = at(weight), m = at(mean), unmoved = kept * w;
-        const Part<T> moved = shrunk * w - size * m / (root(at(v)) + epsilon);
-        at.put(weight, at(grad) != 0 ? moved : m == 0 ? unmoved : w == 0 ? unmoved : moved);
+    piece.spans(row, [&](const Span<T>& s) {
+      const double rate = rate_of(*s.input);
+      const T kept = T(1 - rate * s.input->weight_decay), size = T(rate * unit);
+      if (idle) {
+        if (kept != 1) each<T>(s.count, [&](auto at) { at.put(s.weight, kept * at(s.weight)); });
+        return;
+      }
+      if (s.square) return apply_adam(s, part, c);
+      const T shrink = s.column ? 0 : T(decay), shrunk = kept / (1 + shrink), along = size * stretch;
+      const T* const whitened = part.whitened + piece.in_work(row) + s.column;
+      if (alike && piece.kind(row) == kFree) {
+        each<T>(s.count, [&](auto at) {
+          const Lanes<T> w = at(s.weight);
+          at.put(s.previous, w), at.put(s.weight, shrunk * w - along * at(whitened) * at(s.scales));
+        });
+        return;
+      }
+      each<T>(s.count, [&](auto at) {
+        const Lanes<T> w = at(s.weight), m = at(s.momentum), scale = at(s.scales);
+        const Lanes<T> own = usual * absolute(w), least = own < one ? own : one;
+        const Lanes<T> units = scale > least ? scale : least;
+        const Lanes<T> ahead = scale * (m + fresh * (clip * at(s.grad) - m));
+        const Lanes<T> held = kept * w - size * units * ahead;
+        const Lanes<T> decayed = alike ? shrunk * w : kept * w / (1 + shrink * root(units / scale));
+        const Lanes<T> free = decayed - along * units * at(whitened);
+        at.put(s.weight, w == at(s.previous) ? held : m == 0 ? held : free), at.put(s.previous, w);
       });
-      continue;
-    }
-    const T *u = slot.result + place(piece, slot, row);
-    const T along = scale * row_factor(t, slot, row, usual);
-    if (*flag == kPlain) {
-      each<T>(slot.columns, [&](auto at) { at.put(weight, shrunk * at(weight) - along * at(u)); });
-      continue;
-    }
-    each<T>(slot.columns, [&](auto at) {
-      const Part<T> w = at(weight), g = at(grad), moved = shrunk * w - along * at(u);
-      const Part<T> by_sign = g > 0 ? zero - size : g < 0 ? zero + size : zero;
-      at.put(weight, w == 0 ? by_sign : g != 0 ? moved : at(mean) == 0 ? kept * w : moved);
     });
   }
-}
-
-template <class T>
-FUNCTION index_t count_items(const Tables<T>& t, index_t stage) {
-  return stage == kGather || stage == kSettle ? t.units : t.pieces;
-}
-
-template <class T>
-FUNCTION void run_item(const Tables<T>& t, index_t stage, index_t item) {
-  if (stage == kMeasure) measure(t, item);
-  if (stage == kGather) gather(t, item);
-  if (stage == kSettle) settle(t, item);
-  if (stage == kLookAhead) look_ahead(t, item);
-  if (stage == kMeasureDirection) measure_direction(t, item);
-  if (stage == kApply) apply(t, item);
 }

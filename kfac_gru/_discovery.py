@@ -10,6 +10,7 @@ from collections.abc import Iterable
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
+from . import _torch
 from ._layers import capture_type
 
 
@@ -17,7 +18,7 @@ def _live_modules() -> list[nn.Module]:
     gc.collect()  # Else a wrapper that was dropped long ago could be found.
     # Not isinstance: it would wake lazy objects and dead proxies.
     found = [item for item in gc.get_objects() if issubclass(type(item), nn.Module)]
-    return [module for module in found if "_modules" in vars(module)]
+    return [module for module in found if _torch.is_built(module)]
 
 
 def find_models(parameters: Iterable[Tensor]) -> list[nn.Module]:
@@ -26,9 +27,9 @@ def find_models(parameters: Iterable[Tensor]) -> list[nn.Module]:
     holders: dict[int, list[nn.Module]] = {}
     parents: dict[int, list[nn.Module]] = {}
     for module in _live_modules():
-        for key in places.keys() & map(id, module._parameters.values()):
+        for key in places.keys() & map(id, _torch.own_parameters(module).values()):
             holders.setdefault(places[key], []).append(module)
-        for child in module._modules.values():
+        for child in _torch.own_children(module).values():
             parents.setdefault(id(child), []).append(module)
 
     # Below each module, the owners that it holds, each with the place of one of its parameters.

@@ -1,12 +1,14 @@
-"""Find the steps whose gradients are not finite, without having to wait for a GPU."""
+"""The start of a step: collect the gradients, and find bad ones without waiting for a GPU."""
 
 import warnings
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
 import torch
 from torch import Tensor
 
+from . import _torch
 from .kernels._moments import native_norm
 
 Gradients = dict[Tensor, Tensor]
@@ -22,11 +24,14 @@ class Checked:
         raw: dense or coalesced, and in a masked step not finite.
         live: whether the step counts.
         norm: of all gradients together.
+        loss_terms, loss_scale: what the gradients have been divided by, and the rows have not.
     """
 
     raw: Gradients
     live: Flag
     norm: float | Tensor
+    loss_terms: float = 1
+    loss_scale: Tensor | None = None
 
     @cached_property
     def grads(self) -> Gradients:
@@ -45,6 +50,24 @@ class Checked:
         return float(self.norm > 0)
 
 
+def real_type(dtype: torch.dtype) -> torch.dtype:
+    """Return the type in which the state of a ``dtype`` parameter is kept: at least float32."""
+    return dtype if dtype == torch.float64 else torch.float32
+
+
+def unscale(parameters: Sequence[Tensor], scale: Tensor) -> None:
+    """Divide the gradients by a loss scale, in place."""
+    grads = [parameter.grad for parameter in parameters if parameter.grad is not None]
+    for device in {grad.device for grad in grads}:
+        _torch.each_div_([g for g in grads if g.device == device], scale.to(device).reshape(()))
+
+
+def _real(grad: Tensor, terms: float) -> Tensor:
+    grad = grad.coalesce() if grad.is_sparse else grad
+    grad = grad if grad.dtype == (real := real_type(grad.dtype)) else grad.to(real)
+    return grad if terms == 1 else grad / terms
+
+
 def _is_free_to_read(value: Tensor) -> bool:
     return value.is_cpu
 
@@ -60,16 +83,31 @@ class Guard:
         self.skipped, self._kernels = 0, kernels
         self._masked: Tensor | None = None
 
-    def check(self, grads: Gradients, wait: bool, overflow: Tensor | None) -> Checked | None:
-        """Return ``None`` for a bad step, unless that means a wait and ``wait`` is false.
+    def check(
+        self,
+        parameters: Sequence[Tensor],
+        terms: float,
+        scale: Tensor | None,
+        overflow: Tensor | None,
+        wait: bool,
+    ) -> Checked | None:
+        """Return the gradients over ``terms``, or ``None`` if there are none or the step is bad.
 
+        If finding that out means a wait and ``wait`` is false, a bad step is masked instead.
         ``overflow`` is a ``GradScaler``'s verdict. Such steps are expected, and so not counted.
         """
+        grads = {p: _real(p.grad, terms) for p in parameters if p.grad is not None}
+        checked = self._check(grads, wait, overflow) if grads else None
+        if checked is not None:
+            checked.loss_terms, checked.loss_scale = terms, scale
+        return checked
+
+    def _check(self, grads: Gradients, wait: bool, overflow: Tensor | None) -> Checked | None:
         values = [g.values() if g.is_sparse else g for g in grads.values()]
         known = native_norm(values) if self._kernels and _is_free_to_read(values[0]) else None
         if known is not None:
             return self._judge(grads, known, overflow)
-        norms = torch._foreach_norm(values)
+        norms = _torch.each_norm(values)
         device = norms[0].device
         norm = torch.linalg.vector_norm(torch.stack([part.to(device) for part in norms]))
         if self._masked is None or self._masked.device != device:

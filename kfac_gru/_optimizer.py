@@ -8,17 +8,20 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.optimizer import ParamsT
 
+from . import _torch
 from ._capture.recorder import in_graph_capture
 from ._checks import require_choice, require_number
-from ._controls import Controls
 from ._engine import Engine
+from ._methods import SharedMethods
 from ._plan import Exclusion, Scope
 from ._ranks import Ranks
 from ._recipe import Recipe, resolve
 from ._settings import Schedule
+from ._update import standard
 
 
-class KFAC(Controls, Optimizer):
+@_torch.unscales_by_itself
+class KFAC(SharedMethods, Optimizer):
     """Train every parameter of ``model``, with Kronecker-factored curvature where a layer has it.
 
     >>> model = nn.GRU(3, 5)
@@ -51,9 +54,6 @@ class KFAC(Controls, Optimizer):
     """
 
     _FALLBACK = "Adam-style"
-
-    #: ``GradScaler`` then leaves an overflow to ``step()``: no wait for a GPU, and no rank skips.
-    _step_supports_amp_scaling = True
 
     def __init__(
         self,
@@ -140,9 +140,10 @@ class KFAC(Controls, Optimizer):
         scale, overflow = getattr(self, "grad_scale", None), getattr(self, "found_inf", None)
         try:
             with engine.arithmetic():
-                if checked := engine.begin(scale, overflow):
-                    checked.raw |= {p: -checked.raw[p] for p in climbing & checked.raw.keys()}
-                    self.recipe._rule.step(engine.describe(checked, groups), self.state)
+                if step := engine.begin(groups, scale, overflow):
+                    grads = step.checked.raw
+                    grads |= {p: -grads[p] for p in climbing & grads.keys()}
+                    self.recipe._rule.step(step, self.state)
         finally:
             self._store.push(self.state, self.param_groups)
         return loss
@@ -182,6 +183,24 @@ class KFAC(Controls, Optimizer):
             self.register_load_state_dict_post_hook(apply, prepend=True),
         ):
             super().load_state_dict(state_dict)
+
+    def upgrade(self) -> None:
+        """Carry a run that an older checkpoint brought over to the default rule. Collective.
+
+        Call it between steps. The groups, the step count and the annealing go on. Momentum and
+        curvature start anew, with a warm-up. Under the default rule it does nothing.
+        """
+        engine, old = self._pull(), self.recipe
+        if old.update == Recipe.update:
+            return
+        self._store.restart(old._upgraded(), self.state, self.param_groups)
+        for group in (self.defaults, *self.param_groups):
+            if group["momentum"] == old.momentum:
+                group["momentum"] = self.recipe.momentum
+        for group in self.param_groups:
+            rate = float(group.get("initial_lr", group["lr"]))
+            for parameter in group["params"]:
+                standard.set_age(self.state[parameter], engine.recorder.step, rate, self.recipe)
 
     def __getstate__(self) -> dict[str, Any]:
         own = {name: getattr(self, name) for name in ("_engine", "_store", "_capturable")}

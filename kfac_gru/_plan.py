@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
+from . import _torch
 from ._capture.base import Capture, join
 from ._capture.recorder import Recorder
 from ._curvature.block import Site
@@ -79,7 +80,10 @@ class Plan:
         for module, held in self._held.items():
             if not _holds(module, held):
                 # Weight dropout swaps in a tensor at every call, and that one is not trained.
-                now, then = ({(k, id(p)) for k, p in d.items()} for d in (module._parameters, held))
+                now, then = (
+                    {(k, id(p)) for k, p in d.items()}
+                    for d in (_torch.own_parameters(module), held)
+                )
                 if {address for _, address in now ^ then} & {*map(id, parameters)}:
                     return False
         return True
@@ -126,7 +130,7 @@ class Plan:
         for tensor, name in ((tensor, self.names[tensor]) for tensor in self.parameters):
             if tensor.is_complex():
                 raise TypeError(f"{name} is complex; store it as real pairs")
-            if hasattr(tensor, "device_mesh") or hasattr(tensor, "_fsdp_flattened"):
+            if _torch.is_sharded(tensor):
                 raise TypeError(
                     f"{name} is sharded (FSDP or tensor parallelism), but K-FAC needs whole "
                     "matrices on every rank: use DistributedDataParallel, or comm= with MPI"
@@ -135,7 +139,9 @@ class Plan:
 
     def _declare(self, free: set[Tensor], last: "Plan", recorder: Recorder) -> None:
         layers = [module for module in self.modules if capture_type(module)]
-        self._held = {part: dict(part._parameters) for m in layers for part in m.modules()}
+        self._held = {
+            part: dict(_torch.own_parameters(part)) for m in layers for part in m.modules()
+        }
         before = dict(last._shapes or ())
         resized = {key for key, shape in self._shapes or () if before.get(key, shape) != shape}
         kept = {
@@ -148,15 +154,14 @@ class Plan:
         for block in (b for c in kept.values() for site in c.sites for b in site.blocks):
             free -= {block.weight, block.bias}
         # A table that is tied to a head goes to the head, whose gradient is dense.
+        if recorder.recipe._needs.orderless:
+            layers.sort(key=self.modules.__getitem__)
         for module in sorted(layers, key=lambda module: isinstance(module, nn.Embedding)):
             kind = capture_type(module)
             assert kind is not None
             capture = kept.get(module) or kind(module, self.modules[module], recorder, free)
             if capture.sites:
                 self.captures[module] = capture
-        dense = [block for site in self.sites for block in site.blocks if block.kind == "dense"]
-        for block in dense:
-            block.last = block is dense[-1]
 
     def _check_coverage(self) -> None:
         named = [pair for model in self._models for pair in _named_modules(model)]
@@ -175,12 +180,12 @@ class Plan:
 
 
 def _holds(module: nn.Module, held: _Held) -> bool:
-    now = module._parameters
+    now = _torch.own_parameters(module)
     return now.keys() == held.keys() and [*map(id, now.values())] == [*map(id, held.values())]
 
 
 def _is_wrapper(module: nn.Module) -> bool:
-    return isinstance(module, DistributedDataParallel | torch._dynamo.OptimizedModule)
+    return isinstance(module, DistributedDataParallel | _torch.CompiledModule)
 
 
 def _unwrap(module: nn.Module) -> nn.Module:
@@ -203,7 +208,7 @@ def _reason(module: nn.Module, name: str, recipe: Settings) -> str:
         return "reparametrized weight"
     if capture_type(module) is None:
         return f"no block for {type(module).__name__}"
-    if isinstance(module, nn.MultiheadAttention) and not recipe._needs.attention:
+    if isinstance(module, nn.MultiheadAttention) and not recipe._needs.serves("attention"):
         return "this rule has no block for attention"
     if name.rpartition(".")[2].removeprefix("in_proj_").startswith("bias"):
         return "its weight is reparametrized, shared or absent"

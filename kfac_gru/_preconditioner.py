@@ -7,8 +7,8 @@ from typing import Any
 from torch import nn
 from torch.optim import Optimizer
 
-from ._controls import Controls
 from ._engine import Engine
+from ._methods import SharedMethods
 from ._plan import Exclusion, Scope
 from ._ranks import Ranks
 from ._recipe import Recipe, resolve
@@ -16,7 +16,7 @@ from ._settings import Schedule
 from ._update.rule import unless_pruned
 
 
-class Preconditioner(Controls):
+class Preconditioner(SharedMethods):
     """Rewrite ``.grad`` in place, so that any optimizer can step after it, as in LBANN.
 
     With the default recipe each matrix keeps the norm of its gradient, so the optimizer's rate
@@ -75,13 +75,13 @@ class Preconditioner(Controls):
         self.param_groups[0]["params"] = list(self._model.parameters())
         engine = self._pull()
         with engine.arithmetic():
-            checked = engine.begin(wait=True)
+            groups = self._optimizer.param_groups if self._optimizer else []
+            step = engine.begin({p: group for group in groups for p in group["params"]}, wait=True)
             self._store.push(self.state, self.param_groups)
-            if checked is None:
+            if step is None:
                 self._model.zero_grad()
                 return False
-            groups = self._optimizer.param_groups if self._optimizer else []
-            step = engine.describe(checked, {p: group for group in groups for p in group["params"]})
+            checked = step.checked
             for parameter, value in (checked.grads | self.recipe._rule.directions(step)).items():
                 assert parameter.grad is not None
                 value = unless_pruned(value, parameter, checked.grads[parameter])

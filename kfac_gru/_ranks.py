@@ -7,6 +7,7 @@ from typing import Any
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
+from . import _torch
 from ._checks import require_choice, require_number
 from ._discovery import find_wrapper
 from ._plan import Plan
@@ -15,7 +16,7 @@ from .distributed._communicator import Communicator
 from .distributed._join import Joining, Stateful
 from .distributed._mpi import MPICommunicator
 from .distributed._placement import PLACEMENTS
-from .distributed._torch import TorchCommunicator, in_a_world
+from .distributed._process_group import TorchCommunicator, in_a_world
 
 
 class Ranks:
@@ -65,7 +66,7 @@ class Ranks:
         self.settled = True
         if found := self.connect(owner, plan):
             assert self.ddp is not None
-            if self.ddp._join_config.enable:
+            if _torch.is_joining(self.ddp):
                 raise RuntimeError(
                     "join() began before the optimizer knew the DistributedDataParallel wrapper: "
                     "wrap the model first, then build the optimizer"
@@ -98,7 +99,7 @@ class Ranks:
         # ZeRO's shards may lie in different submodules, so the groups would not be compared first.
         _replicas.synchronize(self.group, tensors, lines)
         self._agreed = set(plan.names)
-        self._norms = [m for m in plan.modules if isinstance(m, nn.modules.batchnorm._NormBase)]
+        self._norms = [m for m in plan.modules if hasattr(m, "track_running_stats")]
 
     def average_gradients(self, parameters: Sequence[Tensor], weight: float, step: int) -> None:
         """Average the gradients over MPI ranks. Collective."""
@@ -126,6 +127,8 @@ class Ranks:
     def check_replicas(self, plan: Plan) -> None:
         """Raise on every rank if their weights differ. Collective."""
         if self.group.size > 1:
-            shared = set(plan.parameters if self.ddp is None else self.ddp._module_parameters)
+            shared = set(
+                plan.parameters if self.ddp is None else _torch.replicated_parameters(self.ddp)
+            )
             if weights := {plan.names[p]: p for p in plan.parameters if p in shared}:
                 _drift.require_same_weights(self.group, weights)

@@ -5,8 +5,8 @@ from dataclasses import dataclass, fields, replace
 from typing import Any
 
 from ._checks import require_choice
+from ._rules import RULES
 from ._settings import BY_RULE, Needs, Schedule, Settings
-from ._update import RULES
 from ._update.rule import Rule
 
 _ONCE_ACCEPTED = ("pi_damping",)  # Programs may set it for any rule, so it cannot be an error.
@@ -39,6 +39,20 @@ class Recipe(Settings):
     def preset(name: str, **changes: Any) -> "Recipe":
         """Return the preset ``"default"``, ``"natural"`` or ``"lbann"``, with any changes."""
         return resolve(name, changes)
+
+    def _upgraded(self) -> "Recipe":
+        """Return this recipe under the default rule, whose defaults replace those of its own."""
+        if self.update == "natural":
+            raise ValueError(
+                "update='natural' is no older default, and its rates mean something else: "
+                "start anew with KFAC(model)"
+            )
+        kept = {field.name: getattr(self, field.name) for field in fields(Recipe)}
+        changed = {
+            n: v for n, v in kept.items() if n not in self._defaults or v != self._defaults[n]
+        }
+        dropped = ("update", *RULES[Recipe.update].IGNORED)
+        return Recipe(**{name: value for name, value in changed.items() if name not in dropped})
 
     @property
     def _rule(self) -> Rule:

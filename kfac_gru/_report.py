@@ -62,6 +62,6 @@ def _size(side: Side) -> str:
 
 
 def _bytes(engine: Engine) -> int:
-    averages = [factor.average for site in engine.sites for factor in site.factors.values()]
+    averages = [factor.average for site in engine.sites for factor in site.moments]
     roots = [side.roots for block in engine.blocks for side in (block.inputs, block.gradients)]
     return sum(tensor.nbytes for tensor in [*averages, *roots] if tensor is not None)

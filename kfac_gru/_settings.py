@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal
 
 from ._checks import require_choice, require_count, require_number
 
@@ -35,28 +35,36 @@ class Ramp:
         return self.start + (self.end - self.start) * step / self.steps
 
 
-class Needs(NamedTuple):
-    """What an update rule asks of the curvature.
+class Needs:
+    """What an update rule asks of the curvature. This class has the textbook's answers.
 
     Attributes:
         relative: only the shapes of the factors matter, and not their scales.
         frugal: a side may take a cheaper form where a dense one would cost much.
+        equilibrated: the inputs' roots are taken in units that make all inputs alike in size.
+        orderless: nothing may depend on the order of a model's attributes.
         wild_row: an input row this many times as long as the median one is an outlier.
-        masked: a weight under ``torch.nn.utils.prune`` gets a block too.
-        attention: so do the projections of ``nn.MultiheadAttention``.
         knee: the root of an eigenvalue ``λ`` is that of ``λ (1 + λ / knee)``.
-        one_sided: a wide left side may go without a root.
-        distinct: a second backward pass through a graph adds nothing to a layer's count of rows.
     """
 
-    relative: bool
-    frugal: bool = False
+    relative = False
+    frugal = False
+    equilibrated = False
+    orderless = False
     wild_row: float | None = None
-    masked: bool = False
-    attention: bool = False
     knee: float | None = None
-    one_sided: bool = False
-    distinct: bool = False
+
+    def serves(self, weight: Literal["attention", "pruned"]) -> bool:
+        """Tell whether such a weight gets a block."""
+        return False
+
+    def spares_left_root(self, rows: int, width: int) -> bool:
+        """Tell whether a wide left side goes without a root."""
+        return False
+
+    def load(self, rows: float, repeated: float) -> float:
+        """Count a layer's rows, of which some came from a second pass through one graph."""
+        return rows
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -65,7 +73,7 @@ class Settings:
 
     lr: float = 0.01
     momentum: float = BY_RULE
-    update: str = "balanced"
+    update: str = "standard"
     kl_clip: float | None = None
     recurrent_rate: float = 1.0
     fallback_rate: float = 1.0

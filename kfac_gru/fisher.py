@@ -11,7 +11,7 @@ import torch
 from torch import Generator, Tensor
 from torch.nn import functional
 
-from ._curvature.factor import real_type
+from ._guard import real_type
 
 __all__ = ["binary_cross_entropy", "cross_entropy", "squared_error"]
 

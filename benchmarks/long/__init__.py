@@ -36,7 +36,7 @@ OPEN = (
     *("spelling", "denoise", "spaces"),
 )
 #: Each has one trait that the ordinary tasks lack.
-SPECIAL = ("rare", "units", "teacher", "pendulum", "batch512", "wide", "scarce")
+SPECIAL = ("rare", "units", "teacher", "pendulum", "batch512", "epochs512", "wide", "scarce")
 SEALED = ("bandwidth", "keywords", "letters")
 #: Tasks that are there to show training with no scheduler.
 UNSCHEDULED = ("scarce",)
@@ -63,6 +63,7 @@ _BUILDERS: dict[str, Callable[[Path], Task]] = {
     "teacher": lambda data: noiseless.teacher(),
     "pendulum": lambda data: noiseless.pendulum(),
     "batch512": language.batch512,
+    "epochs512": language.epochs512,
     "wide": language.wide,
     "scarce": scarce.task,
     "bandwidth": spectra.bandwidth,
@@ -82,9 +83,13 @@ _STARTS = {
     "waveform": (0.01, 0.01),
     "denoise": (0.02, 0.03),
     "spaces": (0.02, 0.1),
-    "teacher": (0.01, 0.01),
-    "pendulum": (0.01, 0.01),
-    "batch512": (0.02, 0.1),
+    "rare": (0.0025, 0.03),
+    "units": (0.005, 0.1),
+    "teacher": (0.08, 0.0),
+    "pendulum": (0.02, 0.0),
+    "batch512": (0.04, 0.1),
+    "epochs512": (0.08, 0.1),
+    "scarce": (0.02, 3.0),
     "wide": (0.005, 0.1),
 }
 

@@ -88,10 +88,18 @@ def characters(data: Path) -> Task:
 
 
 def batch512(data: Path) -> Task:
-    """What 16 ranks with 32 sequences each see."""
-    model, codes = partial(LanguageModel, LETTERS, 32, 96), shakespeare(data)
-    task = next_symbol("batch512", model, codes, batch=512, length=24, steps=800)
-    return replace(task, validation=corpus.sample(codes[1], 2, 512, 25))
+    """What 16 ranks with 32 sequences each see, on WikiText-2's characters."""
+    return _at_512("batch512", 128, _wiki_letters(data), length=32, steps=900)
+
+
+def epochs512(data: Path) -> Task:
+    """The same batch for ten epochs of a small model, which ends near the best that it can do."""
+    return _at_512("epochs512", 96, shakespeare(data), length=24, steps=800)
+
+
+def _at_512(name: str, hidden: int, codes: tuple[Tensor, Tensor], length: int, steps: int) -> Task:
+    task = next_symbol(name, partial(LanguageModel, LETTERS, 32, hidden), codes, 512, length, steps)
+    return replace(task, validation=corpus.sample(codes[1], 2, 512, length + 1))
 
 
 def wide(data: Path) -> Task:
@@ -101,9 +109,7 @@ def wide(data: Path) -> Task:
 
 def letters(data: Path) -> Task:
     """Two LSTM layers read WikiText-2's characters backwards, as one-hot vectors."""
-    texts = [corpus.read(data, n).decode()[::-1] for n in (corpus.WIKI_TRAIN, corpus.WIKI_HELD_OUT)]
-    code = corpus.coder(texts[0], LETTERS)
-    return next_symbol("letters", OneHot, (code(texts[0]), code(texts[1])), batch=16, length=32)
+    return next_symbol("letters", OneHot, _wiki_letters(data, -1), batch=16, length=32)
 
 
 def hybrid(data: Path) -> Task:
@@ -125,6 +131,13 @@ def shakespeare(data: Path) -> tuple[Tensor, Tensor]:
     text = corpus.read(data, corpus.SHAKESPEARE).decode()
     codes, split = corpus.coder(text, LETTERS)(text), len(text) * 9 // 10
     return codes[:split], codes[split:]
+
+
+def _wiki_letters(data: Path, direction: int = 1) -> tuple[Tensor, Tensor]:
+    names = corpus.WIKI_TRAIN, corpus.WIKI_HELD_OUT
+    train, held_out = (corpus.read(data, name).decode()[::direction] for name in names)
+    code = corpus.coder(train, LETTERS)
+    return code(train), code(held_out)
 
 
 def _wikitext(data: Path) -> tuple[Tensor, Tensor]:

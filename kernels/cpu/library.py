@@ -11,7 +11,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .._plain import address, is_strided
+from ... import _torch
+from .._memory import address, is_strided
 
 CPU, DTYPES = torch.device("cpu"), (torch.float32, torch.float64)
 
@@ -56,7 +57,7 @@ def load() -> Library | None:
 @cache
 def _team_starter() -> int | None:
     """Find the entry point of the OpenMP runtime that torch itself is linked to, if it has one."""
-    start = getattr(ctypes.CDLL(torch._C.__file__), "GOMP_parallel", None)
+    start = getattr(ctypes.CDLL(_torch.extension_file()), "GOMP_parallel", None)
     return None if start is None else ctypes.cast(start, ctypes.c_void_p).value
 
 
@@ -68,8 +69,7 @@ def serves(x: Tensor, others: Iterable[Tensor | None], contiguous: bool = False)
         and all(is_strided(t, dtype, CPU) and t.numel() for t in tensors)
         and (not contiguous or all(map(Tensor.is_contiguous, tensors)))
         and not torch.is_autocast_enabled("cpu")
-        and not torch._C._len_torch_dispatch_stack()
-        and torch.autograd.forward_ad._current_level < 0
+        and not _torch.is_intercepted()
         and load() is not None
     )
 

@@ -5,23 +5,17 @@
 #include <numeric>
 #include <vector>
 
+#include "../records.h"
 #include "product.h"
 
 namespace {
 
 constexpr Index kChunk = 128;  // Rows that are copied and multiplied at once.
 
-struct Rows {  // `[count, matrices, width]`, with strides in values. All fields have eight bytes.
-  const void* data;
-  const Index* chosen;  // Null, or which rows to read.
-  Index count, matrices, width, down, across, bias;
-  double weight, wild;  // With a `wild` of zero, no row is an outlier.
-};
-
 // One matrix's rows as its factor sees them.
 template <class T>
 class Source {
-  const Rows& rows_;
+  const Rows<T>& rows_;
   const T* const data_;
   std::vector<T> scales_;
 
@@ -42,9 +36,9 @@ class Source {
   }
 
  public:
-  Source(const Rows& rows, Index matrix)
+  Source(const Rows<T>& rows, Index matrix)
       : rows_(rows),
-        data_(static_cast<const T*>(rows.data) + matrix * rows.across),
+        data_(rows.data + matrix * rows.across),
         scales_(rows.count, T(std::sqrt(rows.weight))) {
     if (!rows.wild) return;
     std::vector<T> lengths(rows.count), positive;
@@ -62,7 +56,7 @@ class Source {
 };
 
 template <class T>
-void add_dense(const Threads& threads, const Rows& rows, const Source<T>& source, T* sums) {
+void add_dense(const Threads& threads, const Rows<T>& rows, const Source<T>& source, T* sums) {
   const Index size = rows.width + rows.bias;
   const Buffer<T> buffer(least(kChunk, rows.count) * size);
   const Matrix<T> square = dense<T>(sums, size, size);
@@ -79,7 +73,7 @@ void add_dense(const Threads& threads, const Rows& rows, const Source<T>& source
 }
 
 template <class T>
-void add_diagonal(const Threads& threads, const Rows& rows, const Source<T>& source, T* sums) {
+void add_diagonal(const Threads& threads, const Rows<T>& rows, const Source<T>& source, T* sums) {
   const Index vectors = ceil_div(rows.width, kLanes<T>);
   const Index tasks = threads.tasks(vectors, 4 * rows.count * rows.width);
   parallel(threads, tasks, [&](Index task) {
@@ -96,11 +90,26 @@ void add_diagonal(const Threads& threads, const Rows& rows, const Source<T>& sou
 }
 
 template <class T>
-void add(const Threads& threads, const Rows& rows, void* sums, bool is_dense) {
-  const Index size = rows.width + rows.bias, values = is_dense ? size * size : size;
+void add_absolute(const Rows<T>& rows, const Source<T>& source, T* sums) {
+  const T weight = T(std::sqrt(rows.weight));  // The source's values carry the other half.
+  for (Index i = 0; i < rows.count; i++) {
+    for (Index j = 0; j < rows.width; j += kLanes<T>) {
+      const Vector<T> sizes = weight * absolute(source.values(i, j));
+      store(sums + j, load(sums + j, rows.width - j) + sizes, rows.width - j);
+    }
+    if (rows.bias) sums[rows.width] += weight * source.bias(i);
+  }
+}
+
+template <class T>
+void add(const Threads& threads, const void* record) {
+  const Rows<T>& rows = *static_cast<const Rows<T>*>(record);
+  const Index size = rows.width + rows.bias, values = rows.is_dense ? size * size : size;
   for (Index matrix = 0; matrix < rows.matrices; matrix++) {
-    T* const own = static_cast<T*>(sums) + matrix * values;
-    (is_dense ? add_dense<T> : add_diagonal<T>)(threads, rows, Source<T>(rows, matrix), own);
+    const Source<T> source(rows, matrix);
+    T* const sums = rows.sums + matrix * values;
+    (rows.is_dense ? add_dense<T> : add_diagonal<T>)(threads, rows, source, sums);
+    if (rows.absolute) add_absolute(rows, source, rows.absolute + matrix * size);
   }
 }
 
@@ -150,10 +159,9 @@ double norm(const Threads& threads, const Index* arrays, Index count) {
 
 // Each function returns nonzero if memory ran out.
 
-// Adds the second moments of `rows` to `sums`, which are whole matrices or their diagonals.
-EXPORT int kfac_add_moments(const Threads* threads, int is_double, const Rows* rows, void* sums,
-                            int is_dense) try {
-  (is_double ? add<double> : add<float>)(*threads, *rows, sums, is_dense);
+// Adds the moments of a `Rows` to its sums.
+EXPORT int kfac_add_moments(const Threads* threads, int is_double, const void* rows) try {
+  (is_double ? add<double> : add<float>)(*threads, rows);
   return 0;
 } catch (const std::bad_alloc&) {
   return 1;

@@ -9,10 +9,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ... import _torch
 from .. import _cell
 from .._activation import NAMES
 from .._cell import Cell, Weights
-from .._plain import is_strided
+from .._memory import is_strided
 from . import library
 
 #: Called after backward with the input rows and the reserve, which then holds the gate gradients.
@@ -152,7 +153,7 @@ def _backward(
     grads: Sequence[Tensor | None],
 ) -> list[Tensor | None]:
     _, sizes, _, observers = ctx.call
-    retained = torch._C._autograd._get_current_graph_task_keep_graph()
+    retained = _torch.graph_is_retained()
     reserve = _copy(reserve) if retained else reserve.contiguous()
     x, initial = inputs[0], inputs[6:]
     results = [

@@ -9,22 +9,23 @@
 
 FUNCTION void converge() { __syncwarp(); }
 
-FUNCTION real_t total(real_t part) {
-  for (int lanes = WARP / 2; lanes; lanes /= 2) part += __shfl_xor_sync(0xffffffffu, part, lanes);
-  return part;
+template <class T>
+FUNCTION T total(T own) {
+  for (int lanes = WARP / 2; lanes; lanes /= 2) own += __shfl_xor_sync(0xffffffffu, own, lanes);
+  return own;
 }
 
 FUNCTION real_t absolute(real_t x) { return fabs(x); }
 FUNCTION real_t root(real_t x) { return sqrt(x); }
 
 template <class T>
-using Part = T;
+using Lanes = T;
 
 struct At {
   index_t i;
 
   FUNCTION real_t operator()(const real_t* array) const { return array[i]; }
-  FUNCTION void put(real_t* array, real_t part) const { array[i] = part; }
+  FUNCTION void put(real_t* array, real_t value) const { array[i] = value; }
 };
 
 template <class T, class Body>
@@ -35,9 +36,17 @@ FUNCTION void each(index_t n, const Body& body) {
 #include "step.h"
 
 // `live` is null, or points at a zero if the step is to change nothing.
-extern "C" __global__ void step(const Tables<real_t>* tables, const real_t* live, index_t stage) {
+extern "C" __global__ void step(const Part<real_t>* parts, const Constants* constants,
+                                const real_t* live, index_t stage, const Item* items, index_t count) {
   if (live && *live == 0) return;
-  FOR_EACH_INDEX(thread, count_items(*tables, stage) * WARP) {
-    run_item(*tables, stage, thread / WARP);
+  FOR_EACH_INDEX(thread, count * WARP) {
+    const Item item = items[thread / WARP];
+    const Part<real_t>& part = parts[item.part];
+    if (stage == kMeasure) measure(part, item);
+    if (stage == kSettle) settle(part, *constants, item.gate);
+    if (stage == kLookAhead) look_ahead(part, *constants, item);
+    if (stage == kMeasureDirection) measure_direction(part, *constants, item);
+    if (stage == kRescale) rescale(part, item.gate);
+    if (stage == kApply) apply(part, *constants, item);
   }
 }

@@ -7,7 +7,8 @@ from typing import Any, ClassVar, NamedTuple
 
 from torch import Tensor, nn
 
-from .._curvature.block import Block, Kind, Role, Side, Site
+from .. import _torch
+from .._curvature.block import Block, Kind, Side, Site
 from .._curvature.cost import is_dense
 from .._curvature.factor import Factor
 from .compiled import Traceable, tap_whole
@@ -26,7 +27,6 @@ class Matrix(NamedTuple):
     gates: tuple[str, ...]
     a: tuple[str, tuple[int, ...]]
     g: tuple[str, tuple[int, ...]]
-    roles: tuple[Role, ...] = ()
 
 
 class Capture(ABC):
@@ -106,14 +106,14 @@ class Capture(ABC):
             counts[key] = max(counts.get(key, 0), max(index) + 1)
 
         def claim(name: str | None) -> Tensor | None:
-            is_pruned = recipe._needs.masked and f"{name}{suffix}_mask" in module._buffers
-            parameter = module._parameters.get(f"{name}{suffix}" + "_orig" * is_pruned)
+            is_pruned = recipe._needs.serves("pruned") and f"{name}{suffix}_mask" in buffers
+            parameter = _torch.own_parameters(module).get(f"{name}{suffix}" + "_orig" * is_pruned)
             if parameter not in free:
                 return None
             free.remove(parameter)
             return parameter
 
-        recipe = self.recorder.recipe
+        recipe, buffers = self.recorder.recipe, dict(module.named_buffers(recurse=False))
 
         def side(key: str, index: tuple[int, ...], width: int, **form: Any) -> Side:
             factor = Factor(
@@ -131,11 +131,13 @@ class Capture(ABC):
             dense = kind != "embedding" and is_dense(recipe, inputs, outputs)
             wild = recipe._needs.wild_row
             a = side(*matrix.a, inputs, bias=bias is not None, dense=dense, wild=wild)
+            if kind != "embedding" and recipe._needs.equilibrated:
+                a.factor.keep_absolute()
             dense = is_dense(recipe, outputs, max(inputs, outputs * (kind == "recurrent")))
             g = side(*matrix.g, outputs, bias=False, dense=dense, wild=None)
             names = tuple(join(site.name, gate) for gate in matrix.gates)
             feedback = matrix.weight == "weight_hh"
-            site.blocks.append(Block(names, kind, weight, bias, a, g, feedback, roles=matrix.roles))
+            site.blocks.append(Block(names, kind, weight, bias, a, g, feedback))
             self._site_of[weight] = site
         if site.blocks:
             self.sites.append(site)

@@ -7,8 +7,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from .. import _torch
+from ..kernels._layer_stack import Stack
 from ..kernels._reserve import reserve_slots, unpack_reserve_space
-from ..kernels._stack import Stack
 from .recorder import Recorder, plain_arithmetic
 from .recurrent import Direction, Rows
 from .sweep import Sweep
@@ -51,8 +52,7 @@ class ReserveReader:
         node: Any = y.grad_fn
         if recorder.path == "recompute" or not type(node).__name__.startswith("CudnnRnnBackward"):
             return None
-        # Under checkpointing or offloading, asking for the buffer would make another one.
-        if torch._C._autograd._top_saved_tensors_default_hooks(True) is not None:
+        if (reserve := _torch.cudnn_reserve(node)) is None:
             return None
         directions, sizes = 1 + stack.bidirectional, stack.sizes()
         hidden = y.shape[-1] // directions
@@ -60,7 +60,7 @@ class ReserveReader:
         layout = {"dtype": y.dtype, "rows": rows, "hidden": hidden, "directions": directions}
         # All that may lead cuDNN to another algorithm. Lengths are told apart by doubling.
         setup = (y.device, y.dtype, x.shape[-1], hidden, directions, x.dim(), sizes[0])
-        reader = cls(recorder, gru, node._saved_result3, layout, (*setup, len(sizes).bit_length()))
+        reader = cls(recorder, gru, reserve, layout, (*setup, len(sizes).bit_length()))
         node.register_hook(reader._after_backward)
         return reader
 
@@ -68,7 +68,7 @@ class ReserveReader:
         """Just before cuDNN's backward, while the buffer holds the gates: pick a path."""
         recorder = self._recorder
         # With a retained graph, cuDNN works on a copy and the gradients never appear here.
-        overwritten = not torch._C._autograd._get_current_graph_task_keep_graph()
+        overwritten = not _torch.graph_is_retained()
         if (
             overwritten
             and recorder.path != "gates"
@@ -84,7 +84,7 @@ class ReserveReader:
         for direction in waiting:
             with plain_arithmetic(direction.site.blocks[0].weight):
                 self._add("gradients", direction)
-        if not torch._C._autograd._get_current_graph_task_keep_graph():
+        if not _torch.graph_is_retained():
             self._reserve = None  # The graph's nodes can outlive their buffers.
 
     def _key(self, path: str, direction: Direction) -> tuple[Any, ...]:

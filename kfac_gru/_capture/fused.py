@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from ..kernels._cell import STOCK
-from ..kernels._stack import Pass, Stack, run_direction
+from ..kernels._layer_stack import Pass, Stack, run_direction
 from ..kernels.cpu import library
 from ..kernels.cpu.library import DTYPES, serves
 from . import override

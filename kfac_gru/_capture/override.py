@@ -14,11 +14,10 @@ import torch
 from torch import nn
 from torch.overrides import TorchFunctionMode
 
+from .. import _torch
 from .compiled import Tap, Traceable
 
 Function = Callable[..., Any]
-
-_COPIERS = ("__getstate__", "_replicate_for_data_parallel")
 
 
 class Handler(Protocol):
@@ -55,7 +54,9 @@ class _Override:
         self.tap: Tap | None = None  # Stands in for the handlers under torch.compile.
         self.foreign = "forward" in vars(module)  # Another library has put its own there.
         self.forward = MethodType(_disguise(type(module).forward), module)
-        vars(module).update({name: _Copier(self, name) for name in _COPIERS}, forward=self.forward)
+        vars(module).update(
+            {name: _Copier(self, name) for name in _torch.COPIERS}, forward=self.forward
+        )
 
     def use(self, handlers: Iterable[Handler]) -> None:
         """Replace the handlers."""
@@ -66,7 +67,7 @@ class _Override:
 
     def restore(self, attributes: dict[str, Any]) -> dict[str, Any]:
         """Take all trace of this object out of a module's attributes."""
-        for name in _COPIERS:
+        for name in _torch.COPIERS:
             attributes.pop(name, None)
         if attributes.get("forward") is self.forward:
             del attributes["forward"]
@@ -117,8 +118,7 @@ def _run(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> An
     override = _find(module)
     if override is None:  # A copy, made by a class that copies its attributes by itself.
         return type(module).forward(module, *args, **kwargs)
-    # In torch 2.11, is_exporting() is also true under torch.compile.
-    if torch.compiler._is_exporting_flag:
+    if _torch.is_exporting():
         return override.inner(*args, **kwargs)
     if torch.compiler.is_compiling() and override.tap is not None:
         return override.tap.forward(override.tap, module, *args, **kwargs)
@@ -130,7 +130,7 @@ def _run(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> An
 @torch.compiler.disable  # type: ignore[untyped-decorator]
 def _run_eagerly(override: _Override, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     with ExitStack() as modes:
-        if not (torch._C._is_tracing() or torch._C._are_functorch_transforms_active()):
+        if not _torch.is_transformed():
             wanted = (h.stand_in for h in override.handlers if h.wants(override.module, args))
             for stand_in in dict.fromkeys(wanted):  # `fuse` and each optimizer bring the same one.
                 modes.enter_context(_Mode(stand_in))

@@ -2,10 +2,9 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, nullcontext
 from enum import IntEnum
-from functools import cache, partial
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -13,21 +12,15 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from .. import _torch
 from .._curvature.block import Site
 from .._settings import Settings
 from .compiled import brings_rows
+from .heads import HeadFinder
 
 Tensors = Sequence[Tensor | None]
 Reader = Callable[[Tensors, Tensors], None]
 Listener = Callable[..., None]
-
-
-@cache
-def _plain_dispatch() -> tuple[Any, ...]:
-    """Return the dispatch keys of a new thread, which is in no operator and in no mode."""
-    sets = torch._C._dispatch_tls_local_include_set, torch._C._dispatch_tls_local_exclude_set
-    with ThreadPoolExecutor(1) as thread:
-        return tuple(thread.submit(read).result() for read in sets)
 
 
 class _Tap(torch.autograd.Function):
@@ -61,7 +54,7 @@ def _read_saved(read: Reader, ctx: Any, grads: Tensors) -> None:
 
 def _read_graph(sites: Sequence[Site], graph: object, read: Listener, *arguments: Any) -> None:
     """Read, and note the rows that an earlier pass through the same ``graph`` has brought."""
-    counts, now = [site.rows for site in sites], torch._C._current_graph_task_id()
+    counts, now = [site.rows for site in sites], _torch.backward_id()
     read(*arguments)
     for site, before in zip(sites, counts, strict=True):
         if site.rows > before and site.graphs.setdefault(graph, now) != now:
@@ -102,7 +95,7 @@ class _Source(IntEnum):
 def _source(node: Any) -> _Source:
     """Tell what the running backward does for the leaf behind ``node``."""
     try:
-        return _Source.GRADIENT if torch._C._will_engine_execute_node(node) else _Source.NONE
+        return _Source.GRADIENT if _torch.will_run(node) else _Source.NONE
     except RuntimeError:  # torch refuses to answer for a leaf that autograd.grad asks for.
         return _Source.QUERY
 
@@ -129,6 +122,7 @@ class Recorder:
         self.trials: Counter[object] = Counter()
         self.mismatched = self.has_ddp = False
         self._in_curvature = False
+        self._heads: HeadFinder | None = None
         self._source = _Source.NONE
         # A weight whose .grad the rows belong to, and that gradient's version after backward.
         self._witness: tuple[Tensor, int] | None = None
@@ -161,9 +155,9 @@ class Recorder:
     def read_now(self, site: Site, read: Reader, saved: Tensors, grads: Tensors) -> None:
         """During a compiled backward, call ``read(saved, grads)`` if this pass counts."""
         if (weight := self.trained_weight(site)) is not None and not in_graph_capture():
-            with torch._C._ForceDispatchKeyGuard(*_plain_dispatch()):  # As outside an operator.
+            with _torch.outside_operator():
                 node = torch.autograd.graph.get_gradient_edge(weight).node
-                graph = torch._C._current_autograd_node()._sequence_nr()
+                graph = _torch.running_node_id()
                 listen = partial(_read_graph, [site], graph, read)
                 self._backward(weight, node, self._in_curvature, listen, saved, grads)
 
@@ -182,26 +176,28 @@ class Recorder:
                 )
         else:
             self._drop_orphans()
-            engine = torch.autograd.Variable._execution_engine
-            engine.queue_callback(partial(self._note_gradient, weight))
+            _torch.after_backward(partial(self._note_gradient, weight))
         if source > self._source:
             self._source = source
+            self._heads = HeadFinder(self.sites) if self.recipe._needs.orderless else None
             for site in self.sites:
                 site.clear()
         if source == self._source:
             with plain_arithmetic(weight):
                 read(*arguments)
+            if self._heads is not None:
+                self._heads.note()
 
     def _note_gradient(self, weight: Tensor) -> None:
         if weight.grad is not None:
-            self._witness = weight, weight.grad._version
+            self._witness = weight, _torch.version(weight.grad)
 
     def _drop_orphans(self) -> None:
         """Drop rows whose gradients were cleared without a step, as after an overflow."""
         if self._witness is not None:
             weight, version = self._witness
             grad = weight.grad
-            if grad is None or (grad._version != version and not grad.to_dense().any()):
+            if grad is None or (_torch.version(grad) != version and not grad.to_dense().any()):
                 self.clear()
 
     def gradients_cleared(self) -> None:
@@ -211,7 +207,7 @@ class Recorder:
 
     def clear(self) -> None:
         """Drop all rows."""
-        self._witness, self._source = None, _Source.NONE
+        self._witness, self._source, self._heads = None, _Source.NONE, None
         for site in self.sites:
             site.clear()
 

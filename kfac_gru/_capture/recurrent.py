@@ -9,9 +9,9 @@ import torch
 from torch import Tensor, nn
 
 from .._curvature.block import CutRows, Site
-from .._curvature.factor import real_type
+from .._guard import real_type
 from ..kernels._cell import Weights
-from ..kernels._stack import Pass, run_direction
+from ..kernels._layer_stack import Pass, run_direction
 from ..kernels.cpu.sweep import reserve_widths
 from .base import Capture, Matrix, join
 from .recorder import Tensors

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from ..kernels._cell import Weights
-from ..kernels._stack import Stack
+from ..kernels._layer_stack import Stack
 from .recurrent import Direction, RecurrentCapture
 
 # One layer of a stack is not a whole cuDNN weight buffer, so torch copies it. That is intended.

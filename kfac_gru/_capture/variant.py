@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from ..kernels._stack import Pass, run_direction
+from ..kernels._layer_stack import Pass, run_direction
 from .recurrent import RecurrentCapture
 
 

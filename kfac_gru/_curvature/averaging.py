@@ -10,6 +10,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from .. import _torch
 from .._guard import Flag
 from .._settings import Settings
 from ..distributed._communicator import Communicator
@@ -24,11 +25,13 @@ def fold(
     group: Communicator,
     g_scale: float,
     live: Flag,
+    complete: bool,
 ) -> None:
     """Fold this step's sums into the averages.
 
     ``g_scale`` turns this rank's ``g`` into gradients of the objective. Nothing changes where
     ``live`` is zero or a sum is not finite. A single process never waits for its device here.
+    Only a step that is ``complete``, with all layers watched, shows which of them are heads.
     """
     sites = [site for site in sites if site.rows or group.size > 1]
     outputs = {block.gradients.factor for site in sites for block in site.blocks}
@@ -36,22 +39,23 @@ def fold(
     for site in sites:
         if g_scale == 0:
             site.clear()
-        for factor in site.factors.values():
+        for factor in site.moments:
             sums[factor] = factor.sums(site.blocks[0].weight)
             if factor in outputs and g_scale != 1:
                 sums[factor].mul_(g_scale**2)
     levels = {factor: diagonal(square).mean(1) for factor, square in sums.items()}
-    counts = [(float(site.rows), float(site.repeated)) for site in sites]
+    counts = [(float(site.rows), float(site.repeated), float(site.leads)) for site in sites]
     if group.size > 1 and sites:
         reduced = next(iter(levels.values())).new_tensor(counts)
         group.sum("counts", [*levels.values(), reduced])
         counts = reduced.tolist()
     alike: dict[tuple[object, bool], dict[Factor, float]] = {}
-    for site, (rows, repeated) in zip(sites, counts, strict=True):
+    for site, (rows, repeated, leads) in zip(sites, counts, strict=True):
         if not rows:
             continue
-        site.pending, site.load = False, round(rows - repeated * recipe._needs.distinct)
-        for factor in site.factors.values():
+        site.pending, site.load = False, round(recipe._needs.load(rows, repeated))
+        site.is_head = leads > 0 if complete else site.is_head
+        for factor in site.moments:
             # With relative factors each step counts alike, whatever the scale of its loss.
             relative = factor in outputs and recipe._needs.relative
             divisor = 1 if relative else 1 / rows if factor in outputs else rows
@@ -79,13 +83,13 @@ def _blend(
     for (factor, divisor), average, rate in zip(divisors.items(), averages, rates, strict=True):
         own = levels[factor] if relative else None
         blend(average, factor.sums(level), rate, divisor, own, factor.kernels)
-    torch._foreach_copy_(flags, (seen | valid).split(counts))
+    _torch.each_copy_(flags, (seen | valid).split(counts))
 
 
 def agree(sites: Sequence[Site], group: Communicator) -> None:
     """Replace every rank's estimate of the averages by their mean."""
-    factors = [factor for site in sites for factor in site.factors.values()]
+    factors = [factor for site in sites for factor in site.moments]
     averages = [factor.average for factor in factors if factor.average is not None]
     if group.size > 1 and averages:
         group.sum("factors", averages, symmetric=True)
-        torch._foreach_div_(averages, group.size)
+        _torch.each_div_(averages, group.size)

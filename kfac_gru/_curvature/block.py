@@ -9,11 +9,16 @@ from torch import Tensor
 
 from .factor import Factor
 
-#: A gate passes on part of a signal, sets how long the state lasts, or proposes the new state.
-Role = Literal["filter", "memory", "candidate", "plain"]
 Kind = Literal["recurrent", "dense", "embedding", "attention"]
 #: By key, ``[rows, count, width]``, or its parts along ``count`` where to join them takes a copy.
 CutRows = Mapping[str, Tensor | tuple[Tensor, ...]]
+
+
+def overwritten(old: Tensor | None, new: Tensor) -> Tensor:
+    """Return the values of ``new``, in the memory of ``old`` if that is of the same kind."""
+    if old is None or (old.shape, old.dtype, old.device) != (new.shape, new.dtype, new.device):
+        return new
+    return old.copy_(new)
 
 
 class Factors(NamedTuple):
@@ -36,6 +41,10 @@ class Side:
     index: tuple[int, ...]
     roots: Tensor | None = None
     rank: int = 0
+
+    def replace_roots(self, roots: Tensor, rank: int) -> None:
+        """Keep the memory of the old roots where the new ones fit it: a CUDA graph may read it."""
+        self.roots, self.rank = overwritten(self.roots, roots), rank
 
     def multiply(self, matrices: Tensor, *, left: bool) -> Tensor:
         """Multiply ``[gates, rows, columns]`` by the roots."""
@@ -65,10 +74,8 @@ class Block:
     feedback: bool = False
     #: The size of each gate's update, ``[gates, 1, 1]``. It is set together with the roots.
     gain: Tensor | None = None
-    #: What each gate does. With none given, all are plain.
-    roles: tuple[Role, ...] = ()
-    #: Whether it is the model's last dense layer, and so taken for its output layer.
-    last: bool = False
+    #: ``[gates, 1, columns]``, if the right roots are meant for columns times these.
+    scales: Tensor | None = None
 
     @property
     def shape(self) -> tuple[int, int, int]:
@@ -100,12 +107,19 @@ class Block:
             return {self.weight: matrix.reshape(self.weight.shape)}
         return {self.weight: matrix[:, :-1].view(self.weight.shape), self.bias: matrix[:, -1]}
 
-    def precondition(self, matrices: Tensor, with_bias: bool) -> Tensor:
+    @property
+    def goes_by_rows(self) -> bool:
+        """Whether the left side is diagonal, so that the roots never mix two rows."""
+        return len(self.sides[0].factor.shape) == 2
+
+    def precondition(self, matrices: Tensor, with_bias: bool, with_left: bool = True) -> Tensor:
         """Return ``G^-q · matrices · A^-p``; without ``with_bias``, the last column passes by."""
         if self.bias is not None and not with_bias:
-            return torch.cat([self.precondition(matrices[..., :-1], True), matrices[..., -1:]], 2)
-        table = self.kind == "embedding"
-        return self.gradients.multiply(self.inputs.multiply(matrices, left=table), left=not table)
+            weights = self.precondition(matrices[..., :-1], True, with_left)
+            return torch.cat([weights, matrices[..., -1:]], 2)
+        left, right = self.sides
+        matrices = right.multiply(matrices, left=False)
+        return left.multiply(matrices, left=True) if with_left else matrices
 
     def factors(self) -> dict[str, Factors]:
         """Return copies of each gate's running averages, or nothing before its first rows."""
@@ -130,6 +144,8 @@ class Site:
         path: how the last rows were captured.
         pending: whether to watch for its rows at every step, until some have come.
         load: the rows of all ranks in the last step that had any.
+        leads: whether this rank has found it to be an output layer in this step.
+        is_head: whether any rank did so, in the last step that could tell.
     """
 
     name: str
@@ -143,6 +159,14 @@ class Site:
     path: str = ""
     pending: bool = True
     load: int = 0
+    leads: bool = False
+    is_head: bool = False
+
+    @property
+    def moments(self) -> list[Factor]:
+        """All that is summed and averaged: the factors, and their first moments."""
+        factors = self.factors.values()
+        return [*factors, *(factor.absolute for factor in factors if factor.absolute)]
 
     def add(self, rows: CutRows, total: float, path: str, chosen: Tensor | None = None) -> None:
         """Add a sample that stands for ``total`` rows: all of ``rows``, or the ``chosen`` ones."""
@@ -156,6 +180,7 @@ class Site:
     def clear(self) -> None:
         """Drop this step's rows."""
         self.rows = self.repeated = self.calls = 0
+        self.leads = False
         self.graphs.clear()
-        for factor in self.factors.values():
+        for factor in self.moments:
             factor.clear()

@@ -42,7 +42,7 @@ def root_rank(recipe: Settings, block: Block, factor: Factor, rows: int) -> int 
         return _LEAST_RANK
     if width <= max(_SMALL, rows / 4):
         return 0
-    if recipe._needs.one_sided and rows < width and factor is block.sides[0].factor:
+    if factor is block.sides[0].factor and recipe._needs.spares_left_root(rows, width):
         return None
     return 1 << (max(rows // 16, _LEAST_RANK).bit_length() - 1)
 

@@ -1,16 +1,13 @@
 """A Kronecker factor: the sums of the current step, and their running average."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from .._guard import real_type
 from ..kernels import _moments
-
-
-def real_type(dtype: torch.dtype) -> torch.dtype:
-    """Return the type in which the state of a ``dtype`` parameter is kept: at least float32."""
-    return dtype if dtype == torch.float64 else torch.float32
 
 
 def diagonal(factors: Tensor) -> Tensor:
@@ -28,6 +25,7 @@ class Factor:
         seen: for each matrix, whether ``average`` holds anything yet.
         wild: a row this many times as long as the median one counts at the median's length.
         kernels: whether native code may run.
+        absolute: the first moments ``|v|`` of the same rows, if they are kept.
     """
 
     def __init__(
@@ -47,6 +45,13 @@ class Factor:
         self.square: Tensor | None = None
         self.average: Tensor | None = None
         self.seen: Tensor | None = None
+        self.absolute: Factor | None = None
+
+    def keep_absolute(self) -> None:
+        """Keep the mean of ``|v|`` too."""
+        count, size, *_ = self.shape
+        form: dict[str, Any] = {"bias": False, "dense": False, "wild": None}
+        self.absolute = Factor(f"|{self.name}|", count, size, kernels=self.kernels, **form)
 
     def sums(self, like: Tensor) -> Tensor:
         """Return ``square``, which starts at zero on the device of ``like``."""
@@ -60,7 +65,8 @@ class Factor:
         """Add rows ``[n, count, width]``, cut along ``count``, or the indices of one-hot rows."""
         square = self.sums(like)
         if parts[0].is_floating_point():
-            _moments.add(square, parts, chosen, weight, self.wild, self.kernels)
+            absolute = None if self.absolute is None else self.absolute.sums(like)
+            _moments.add(square, parts, chosen, weight, self.wild, self.kernels, absolute)
         else:
             square[0].index_add_(0, parts[0], square.new_full(parts[0].shape, weight))
 

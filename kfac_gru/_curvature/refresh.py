@@ -15,6 +15,7 @@ from .block import Block, Side, Site
 from .cost import root_rank
 from .factor import diagonal
 from .roots import inverse_roots, low_rank_roots
+from .units import input_scales, scaled
 
 _JOB_ELEMENTS = 2**13  # Smaller matrices of one factor, such as a depthwise layer's, go together.
 _BATCH_ELEMENTS = 2**23  # Equal jobs are stacked up to this size, to bound the workspace.
@@ -67,7 +68,7 @@ def refresh(
             continue
         if rank:  # The stored shape does not depend on the batch.
             roots = torch.nn.functional.pad(roots, (0, 0, 0, roots.shape[2] - rank))
-        side.roots, side.rank = roots, rank
+        side.replace_roots(roots, rank)
 
 
 def root_count(side: Side, recipe: Settings) -> int:
@@ -85,6 +86,8 @@ def _without_bias(side: Side, recipe: Settings) -> Tensor:
 
 def _matrices(side: Side, recipe: Settings) -> Tensor:
     stack = _without_bias(side, recipe)
+    if side.factor.absolute is not None:
+        stack = scaled(stack, input_scales(side.factor)[:, : stack.shape[1]])
     if not recipe._needs.relative:
         return stack
     level = diagonal(stack).mean(1)

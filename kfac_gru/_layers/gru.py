@@ -11,11 +11,9 @@ from .._capture.cudnn import Equations, ReserveReader
 from .._capture.recurrent import Direction, Kind, Rows
 from .._capture.stock import StockCapture
 from .._capture.sweep import Sweep
-from .._curvature.block import CutRows, Role
+from .._curvature.block import CutRows
 from ..kernels._gates import SLOTS, Gates, gate_gradients, gru_gate_forward
-from ..kernels._stack import Stack
-
-ROLES: dict[str, Role] = {"r": "filter", "i": "memory", "h": "candidate"}
+from ..kernels._layer_stack import Stack
 
 
 def _as_rows(sweep: Sweep, g: Tensor) -> Rows:
@@ -54,8 +52,7 @@ def _from_cudnn_gates(sweep: Sweep, r: Tensor, i: Tensor, hfc: Tensor) -> Rows:
 
 def _matrix(suffix: str, source: str, *gates: str) -> Matrix:
     slots = tuple(SLOTS[gate] for gate in gates)
-    a, roles = (source, (0, 0, 0)), tuple(ROLES[gate[1]] for gate in gates)
-    return Matrix(f"weight_{suffix}", f"bias_{suffix}", gates, a, ("g", slots), roles)
+    return Matrix(f"weight_{suffix}", f"bias_{suffix}", gates, (source, (0, 0, 0)), ("g", slots))
 
 
 def _from_reserve(rows: Rows) -> CutRows:

@@ -13,7 +13,6 @@ from .._capture.variant import VariantCapture
 from .._curvature.block import CutRows
 from ..kernels._cell import Cell, gru_gates, project
 from ..nn._layers import GRU
-from .gru import ROLES
 
 
 def _rows(cell: Cell, sweep: Sweep) -> Rows:
@@ -65,10 +64,9 @@ def _kind(cell: Cell) -> Kind:
     gates = "irh" if cell.update_first else "rih"
     w, r = (tuple(side + gate for gate in gates) for side in "WR")
     g_wh, a_rh = (3, 0) if cell.reset_after else (2, 1)
-    roles = tuple(ROLES[gate] for gate in gates)
     matrices = (
-        Matrix("weight_ih", "bias_ih", w, ("x", (0, 0, 0)), ("g", (0, 1, g_wh)), roles),
-        Matrix("weight_hh", "bias_hh", r, ("h", (0, 0, a_rh)), ("g", (0, 1, 2)), roles),
+        Matrix("weight_ih", "bias_ih", w, ("x", (0, 0, 0)), ("g", (0, 1, g_wh))),
+        Matrix("weight_hh", "bias_hh", r, ("h", (0, 0, a_rh)), ("g", (0, 1, 2))),
     )
     return Kind(matrices, partial(_rows, cell), partial(_from_reserve, cell))
 

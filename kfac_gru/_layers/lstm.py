@@ -13,7 +13,6 @@ from .._capture.base import Matrix
 from .._capture.recurrent import Kind, Rows
 from .._capture.stock import StockCapture
 from .._capture.sweep import Sweep
-from .._curvature.block import Role
 
 
 def _rows(sweep: Sweep) -> Rows:
@@ -59,11 +58,10 @@ def _from_reserve(rows: Rows) -> Rows:
 
 
 _G = ("g", (0, 1, 2, 3))
-_ROLES: tuple[Role, ...] = ("memory", "memory", "plain", "filter")
 _KIND = Kind(
     (
-        Matrix("weight_ih", "bias_ih", ("Wi", "Wf", "Wg", "Wo"), ("x", (0, 0, 0, 0)), _G, _ROLES),
-        Matrix("weight_hh", "bias_hh", ("Ri", "Rf", "Rg", "Ro"), ("h", (0, 0, 0, 0)), _G, _ROLES),
+        Matrix("weight_ih", "bias_ih", ("Wi", "Wf", "Wg", "Wo"), ("x", (0, 0, 0, 0)), _G),
+        Matrix("weight_hh", "bias_hh", ("Ri", "Rf", "Rg", "Ro"), ("h", (0, 0, 0, 0)), _G),
         Matrix("weight_hr", None, ("P",), ("m", (0,)), ("dh", (0,))),
     ),
     _rows,

@@ -8,7 +8,7 @@ from .._checks import require_count
 from .._recipe import Recipe
 from .._settings import Ramp
 
-VERSION = 5
+VERSION = 6
 _FUNCTION = "function"  # Stands for a schedule that is the user's code.
 
 

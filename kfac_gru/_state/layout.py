@@ -8,19 +8,26 @@ import torch
 from torch import Tensor
 
 from .._curvature.block import Block, Side, Site
-from .._curvature.factor import real_type
+from .._curvature.factor import Factor
 from .._curvature.refresh import root_count
+from .._guard import real_type
 from .._plan import Plan
 from .._recipe import Recipe
 from .._update.rule import Shapes, State, owners
 
 Entry = dict[str, Tensor]
 _NO_ROOT = -1
+_ON_HOST = ("status", "shape", "is_head")
 _NOTHING = torch.tensor([True, 0, False, _NO_ROOT, _NO_ROOT], device="cpu")  # A new "status".
 
 
 def _sides(block: Block) -> dict[str, Side]:
     return {"A": block.inputs, "G": block.gradients}
+
+
+def _moments(block: Block) -> dict[str, Factor]:
+    found = {letter: side.factor for letter, side in _sides(block).items()}
+    return found | ({"A_absolute": own} if (own := block.inputs.factor.absolute) else {})
 
 
 def curvature_shapes(block: Block, recipe: Recipe) -> Shapes:
@@ -31,6 +38,12 @@ def curvature_shapes(block: Block, recipe: Recipe) -> Shapes:
         cut = side.factor.bias and not recipe.precondition_bias
         shapes[letter], shapes[f"{letter}_seen"] = side.factor.shape, (count,)
         shapes[f"{letter}_root"] = (root_count(side, recipe), *(size - cut for size in sizes))
+    if recipe._needs.equilibrated:
+        shapes["scales"] = (block.shape[0], 1, block.shape[2])
+    if (absolute := block.inputs.factor.absolute) is not None:
+        shapes["A_absolute"], shapes["A_absolute_seen"] = absolute.shape, absolute.shape[:1]
+    if recipe._needs.orderless:
+        shapes["is_head"] = ()
     return shapes
 
 
@@ -39,9 +52,10 @@ def curvature_entry(site: Site, block: Block) -> Entry:
     ranks = [_NO_ROOT if side.roots is None else side.rank for side in _sides(block).values()]
     status = [site.pending, site.load, block.gain is not None, *ranks]
     found = {"status": torch.tensor(status, device="cpu"), "gain": block.gain}
-    for letter, side in _sides(block).items():
-        found[letter], found[f"{letter}_seen"] = side.factor.average, side.factor.seen
-        found[f"{letter}_root"] = side.roots
+    found |= {"scales": block.scales, "is_head": torch.tensor(int(site.is_head), device="cpu")}
+    found |= {f"{letter}_root": side.roots for letter, side in _sides(block).items()}
+    for name, factor in _moments(block).items():
+        found[name], found[f"{name}_seen"] = factor.average, factor.seen
     return {name: tensor for name, tensor in found.items() if tensor is not None}
 
 
@@ -63,13 +77,14 @@ def write(plan: Plan, recipe: Recipe, steps: bool, state: State) -> None:
         block, shapes = held_by.get(parameter), {}
         if parameter in blocks:
             site, block = blocks[parameter]
-            entry |= curvature_entry(site, block)
             shapes = curvature_shapes(block, recipe)
+            entry |= {n: own for n, own in curvature_entry(site, block).items() if n in shapes}
         for name, shape in (
             shapes | (recipe._rule.shapes(parameter, block) if steps else {})
         ).items():
             if name not in entry:
-                entry[name] = parameter.new_zeros(shape, dtype=_dtype(name, parameter))
+                device = "cpu" if name in _ON_HOST else parameter.device
+                entry[name] = torch.zeros(shape, dtype=_dtype(name, parameter), device=device)
 
 
 def check(
@@ -125,7 +140,7 @@ def restore(entry: Mapping[str, Any], parameter: Tensor, copy: bool) -> Entry:
     """Give stored values the device of ``parameter``, and a type of at least float32."""
     restored = dict(entry)
     for name, value in _tensors(entry).items():
-        device = "cpu" if name in ("status", "shape") else parameter.device
+        device = "cpu" if name in _ON_HOST else parameter.device
         restored[name] = value.to(device, _dtype(name, parameter), copy=copy)
     return restored
 
@@ -136,7 +151,7 @@ def _tensors(entry: Mapping[str, Any]) -> Entry:
 
 
 def _dtype(name: str, parameter: Tensor) -> torch.dtype:
-    if name in ("status", "shape"):
+    if name in _ON_HOST:
         return torch.int64
     return torch.bool if name.endswith("_seen") else real_type(parameter.dtype)
 
@@ -144,18 +159,21 @@ def _dtype(name: str, parameter: Tensor) -> torch.dtype:
 def read(plan: Plan, state: State) -> None:
     """Make the curvature of ``plan`` that of ``state``. A block with none starts anew."""
     for site in plan.sites:
-        site.pending, site.load = True, 0
-        for factor in site.factors.values():
+        site.pending, site.load, site.is_head = True, 0, False
+        for factor in site.moments:
             factor.average = factor.seen = None
         for block in site.blocks:
             entry = state.get(block.weight, {})
             pending, load, gained, *ranks = entry.get("status", _NOTHING).tolist()
             block.gain = entry["gain"] if gained else None
+            block.scales = entry.get("scales") if gained else None
+            site.is_head |= bool(entry.get("is_head", False))
             for (letter, side), rank in zip(_sides(block).items(), ranks, strict=True):
                 side.roots = None if rank == _NO_ROOT else entry[f"{letter}_root"]
                 side.rank = max(rank, 0)
-                if load and side.factor.average is None:
-                    side.factor.average, side.factor.seen = entry[letter], entry[f"{letter}_seen"]
+            for name, factor in _moments(block).items():
+                if load and factor.average is None:
+                    factor.average, factor.seen = entry[name], entry[f"{name}_seen"]
             if load:
                 site.pending, site.load = bool(pending), load
         trained = [b for b in site.blocks if b.weight in state and b.weight.requires_grad]

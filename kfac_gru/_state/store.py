@@ -6,6 +6,7 @@ the next step, and the engine then reads everything anew.
 """
 
 import operator
+import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import fields, replace
 from typing import Any
@@ -15,6 +16,7 @@ from torch import Tensor
 from .._engine import Engine
 from .._plan import Plan
 from .._recipe import Recipe
+from .._rules import WARNINGS
 from .._settings import Ramp
 from .._update.rule import State
 from . import header, layout, migration
@@ -100,8 +102,14 @@ class Store:
         values = _values(state, engine.plan.parameters)
         if not _are_same(values, self._snapshot.values):
             self._snapshot = _Snapshot(values)
-        clock = engine.recorder.step, engine.next_factors, engine.next_roots, engine.guard.skipped
-        self._header = header.Header(header.VERSION, self._recipe, *clock)._asdict()
+        self._header = header.Header(
+            version=header.VERSION,
+            recipe=self._recipe,
+            step=engine.recorder.step,
+            next_factors=engine.statistics.next_factors,
+            next_roots=engine.statistics.next_roots,
+            skipped=engine.guard.skipped,
+        )._asdict()
         for group in groups:
             group["kfac"] = self._header
 
@@ -152,15 +160,31 @@ class Store:
         state: State,
         groups: Groups,
     ) -> None:
-        engine = self._engine
+        engine, before = self._engine, self._engine.recipe.update
         state.clear()
         state.update(entries)
         layout.read(plan, state)
         engine.adopt(plan, recipe)
         if head is not None:
             engine.guard.count()
-            _, _, engine.recorder.step, engine.next_factors, engine.next_roots, skipped = head
-            engine.guard.skipped = skipped
+            engine.recorder.step, engine.guard.skipped = head.step, head.skipped
+            engine.statistics.next_factors = head.next_factors
+            engine.statistics.next_roots = head.next_roots
         engine.arm()
         self._recipe, self._snapshot = header.encode(recipe), _Snapshot([])
         self.push(state, groups)
+        if self._steps and recipe.update != before and recipe.update in WARNINGS:
+            warnings.warn(
+                f"this checkpoint goes on with the older rule {recipe.update!r}, which "
+                f"{WARNINGS[recipe.update]}. To carry the run over to the default rule, call "
+                "optimizer.upgrade() after loading.",
+                stacklevel=2,
+            )
+
+    def restart(self, recipe: Recipe, state: State, groups: Groups) -> None:
+        """Go on at the same step with another rule, whose state and curvature start anew."""
+        engine = self._engine
+        plan = engine.plan.revised(_parameters(groups), engine.recorder, recipe)
+        engine.recorder.clear()
+        engine.statistics.next_factors = engine.statistics.next_roots = engine.recorder.step
+        self._adopt(plan, recipe, None, {}, state, groups)

@@ -3,19 +3,19 @@
 import torch
 from torch import Tensor
 
-from .._curvature.block import Block
+from .._curvature.block import Block, Site
 from .._guard import Gradients
 from .._settings import Needs
 from .descent import FIRST_DEFAULTS, adam_shapes, descend
 from .rule import Shapes, State, Step, buffer
 
-NEEDS = Needs(relative=False)
+NEEDS = Needs()
 CAPTURABLE = False
 DEFAULTS = FIRST_DEFAULTS
 IGNORED: tuple[str, ...] = ("shrinkage",)
 
 
-def gain(block: Block, _: int = 0) -> None:
+def set_gains(trained: list[Site], every_site: list[Site]) -> None:
     """The factors alone set the size of a step."""
 
 

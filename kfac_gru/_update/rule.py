@@ -1,19 +1,18 @@
 """What an update rule is given, and what it must provide."""
 
-from collections.abc import Callable, Container, Iterable
+from collections.abc import Container, Iterable
 from dataclasses import dataclass
 from typing import Any, Protocol
 
 import torch
 from torch import Tensor
 
-from .._curvature.block import Block
-from .._curvature.factor import real_type
+from .._curvature.block import Block, Site
+from .._curvature.products import Matrices, Products
 from .._guard import Checked, Gradients
 from .._settings import Needs, Schedule, Settings
 
 State = dict[Tensor, dict[str, Tensor]]
-Matrices = dict[Block, Tensor]
 Shapes = dict[str, tuple[int, ...]]
 
 
@@ -26,7 +25,6 @@ class Step:
         revision: changes whenever the blocks or their roots may have.
         every_block: those of the model, trained or not.
         precondition: multiplies each block's matrices by its roots. Collective.
-        local: whether ``precondition`` leaves all its products to this rank.
         groups: each parameter's group.
         kernels: whether native code may run.
         workspace: the rule's own, until the parameters or their state are replaced.
@@ -37,11 +35,20 @@ class Step:
     revision: int
     checked: Checked
     every_block: list[Block]
-    precondition: Callable[[Matrices], Matrices]
-    local: bool
+    precondition: Products
     groups: dict[Tensor, dict[str, Any]]
     kernels: bool
     workspace: dict[str, Any]
+
+    def gradient(self, parameter: Tensor) -> Tensor | None:
+        """Return a parameter's gradient, dense or coalesced, if it has one."""
+        grad = self.checked.raw.get(parameter)
+        if grad is not None and grad.shape != parameter.shape:
+            raise RuntimeError(
+                f"a parameter of shape {list(parameter.shape)} has a gradient of shape "
+                f"{list(grad.shape)}: resize parameters between steps, after zero_grad()"
+            )
+        return grad
 
     def join(self) -> Matrices:
         """Arrange the gradients as the blocks' matrices."""
@@ -69,11 +76,8 @@ class Rule(Protocol):
     #: The fields of a recipe that have no effect on it.
     IGNORED: tuple[str, ...]
 
-    def gain(self, block: Block, rows: int, /) -> Tensor | None:
-        """Return what to keep as ``block.gain`` until the next roots.
-
-        ``rows`` are the block's in a step, or the output layer's if those are fewer.
-        """
+    def set_gains(self, trained: list[Site], every_site: list[Site], /) -> None:
+        """Give the blocks of the ``trained`` sites the ``gain`` to keep until the next roots."""
 
     def shapes(self, parameter: Tensor, block: Block | None) -> Shapes:
         """Name the tensors in ``state[parameter]``. ``block`` has it as its weight or bias."""
@@ -97,11 +101,6 @@ def buffer(saved: dict[str, Tensor], name: str, like: Tensor) -> Tensor:
     return saved[name]
 
 
-def for_gates(block: Block, values: list[float]) -> Tensor:
-    """Return one value for each gate, as ``[gates, 1, 1]`` on the block's device."""
-    return block.weight.new_tensor(values, dtype=real_type(block.weight.dtype)).view(-1, 1, 1)
-
-
 def unless_pruned(direction: Tensor, parameter: Tensor, grad: Tensor) -> Tensor:
     """Drop what the roots have mixed into the entries that are zero and have no gradient."""
     return direction * grad.logical_or(parameter)
@@ -113,12 +112,15 @@ def gate_norms(matrices: Tensor) -> Tensor:
     return norms
 
 
+def at_norms_of(grads: Matrices, directions: Matrices) -> Matrices:
+    """Give each gate's direction the norm of its gradient."""
+    return {
+        block: direction * (gate_norms(grads[block]) / gate_norms(direction)).nan_to_num_(0, 0)
+        for block, direction in directions.items()
+    }
+
+
 def at_gradient_norm(step: Step) -> Gradients:
     """Precondition each gate's gradient, and give it its former norm."""
-    plain = step.join()
-    return step.split(
-        {
-            block: result * (gate_norms(plain[block]) / gate_norms(result)).nan_to_num_(0, 0)
-            for block, result in step.precondition(plain).items()
-        }
-    )
+    grads = step.join()
+    return step.split(at_norms_of(grads, step.precondition(grads)))

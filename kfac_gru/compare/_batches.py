@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence, pack_sequence, unpack_sequence
-from torch.utils._pytree import KeyPath, keystr, tree_map_with_path
 
+from .. import _torch
 from ._errors import SetupError
 from ._task import Task
 
@@ -42,7 +42,7 @@ def place(batch: Any, device: torch.device, rank: int = 0, ranks: int = 1) -> An
     Tensors named as lengths stay where they are: ``pack_padded_sequence`` takes them on a CPU only.
     """
 
-    def placed(path: KeyPath, leaf: Any) -> Any:
+    def placed(path: Any, leaf: Any) -> Any:
         if isinstance(leaf, Mapping):  # One that is not a dict, and so not known to torch.
             return place(dict(leaf), device, rank, ranks)
         if isinstance(leaf, PackedSequence):
@@ -54,9 +54,9 @@ def place(batch: Any, device: torch.device, rank: int = 0, ranks: int = 1) -> An
             return leaf
         if ranks > 1 and leaf.ndim:
             leaf = _shard(leaf, rank, ranks)
-        return leaf if keystr(path).rstrip("']").endswith("lengths") else leaf.to(device)
+        return leaf if _torch.path_text(path).rstrip("']").endswith("lengths") else leaf.to(device)
 
-    return tree_map_with_path(placed, batch, is_leaf=lambda x: isinstance(x, PackedSequence))
+    return _torch.map_with_path(placed, batch, is_leaf=lambda x: isinstance(x, PackedSequence))
 
 
 def _shard(examples: Any, rank: int, ranks: int) -> Any:

@@ -7,8 +7,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 
+from .. import _torch
 from ..kernels._cell import Weights
-from ..kernels._stack import Pass, run_direction
+from ..kernels._layer_stack import Pass, run_direction
 from ._config import GRUConfig, RNNConfig
 
 
@@ -35,17 +36,16 @@ class Variant(nn.RNNBase):
             self._replace_parameters(device)
 
     def _replace_parameters(self, device: Any) -> None:
-        self._parameters.clear()
-        self._all_weights = []
+        _torch.own_parameters(self).clear()
+        names = []
         for layer in range(self.num_layers):
             for _, suffix in self.config._directions(layer):
                 shapes = {n + suffix: s for n, s in self.config._shapes(layer).items() if s}
-                self._all_weights.append(list(shapes))
+                names.append(list(shapes))
                 for name, shape in shapes.items():
                     values = torch.empty(shape, device=device, dtype=self.config.dtype)
                     self.register_parameter(name, nn.Parameter(values))
-        self._flat_weights_names = [name for names in self._all_weights for name in names]
-        self._init_flat_weights()
+        _torch.list_recurrent_weights(self, names)
         self.reset_parameters()
 
     def flatten_parameters(self) -> None:
@@ -78,7 +78,7 @@ class Variant(nn.RNNBase):
         return y.transpose(0, 1) if self.batch_first else y, h_n
 
     def _initial(self, x: Tensor, batch: int, hx: Tensor | None) -> Tensor:
-        shape = (len(self._all_weights), batch, self.hidden_size)
+        shape = (self.num_layers * (1 + self.bidirectional), batch, self.hidden_size)
         if hx is not None and hx.shape != shape:
             raise ValueError(f"hx must have the shape {shape}, not {tuple(hx.shape)}")
         return x.new_zeros(shape) if hx is None else hx

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from kfac_gru import KFAC
-from kfac_gru.kernels import _trial
+from kfac_gru._update import trial
 from kfac_gru.kernels.cuda import launch
 
 from ..loops import assert_same
@@ -22,11 +22,17 @@ class Everything(nn.Module):
         self.gru, self.norm = nn.GRU(6, 6, 2, bias=False), nn.LayerNorm(6)
         self.up, self.wide = nn.Linear(6, 170), nn.Linear(170, 700)
         self.down, self.mix = nn.Linear(700, 3), nn.Parameter(torch.randn(3, 3))
+        self.register_buffer("units", torch.tensor([30, 1, 0.01, 1, 1, 1]))
         self.thin = nn.GRU(170, 170)
         self.unused = nn.Linear(2, 2)
+        self.sparse, self.bag = (
+            nn.Embedding(30, 6, sparse=True),
+            nn.EmbeddingBag(30, 6, sparse=True),
+        )
 
     def forward(self, words):
-        y = self.norm(self.gru(self.conv(self.embed(words).mT).mT)[0])
+        x = (self.embed(words) + self.sparse(words) + self.bag(words)[:, None]) * self.units
+        y = self.norm(self.gru(self.conv(x.mT).mT)[0])
         return self.down(self.wide(self.thin(self.up(y).relu())[0]).tanh()) @ self.mix
 
 
@@ -42,20 +48,21 @@ def train(device, dtype, steps=14, **settings):
         {"params": [model.down.bias], "lr": torch.tensor(2.0**-7).to(device)},
     ]
     optimizer = KFAC(model, params=groups, weight_decay=0.1, max_dense=600, **settings)
-    for step, scale in enumerate([1, 1, 50, 1, 0, 1e-3, *[1] * 6, -1, 1][:steps]):
+    for step, scale in enumerate([99, 1, 1, 99, 1, 0, 1e-3, *[1] * 3, -9, 9, -9, 9][:steps]):
         words = torch.randint(30, (3, 4), generator=torch.Generator().manual_seed(step))
         (scale * (model(words.to(device)) - 1).square().mean()).backward()
         model.gru.weight_hh_l0.grad *= keep
         model.gru.weight_ih_l1.grad = None if step == 3 else model.gru.weight_ih_l1.grad
         optimizer.step()
         optimizer.zero_grad()
+        model.wide.weight.data.clamp_(-0.05, 0.05)
     return model, optimizer
 
 
 def assert_runs_equal(ours, twin, tolerance):
     assert "rank 8" in ours[1].summary()
-    assert ours[1]._engine.workspace["stepper"]._native is not None
-    assert twin[1]._engine.workspace["stepper"]._native is None
+    assert ours[1]._engine.workspace["stepper"].native is not None
+    assert twin[1]._engine.workspace["stepper"].native is None
     assert_same(ours[0], twin[0], tolerance)
     states = (optimizer.state_dict()["state"] for _, optimizer in (ours, twin))
     torch.testing.assert_close(*states, rtol=1e3 * tolerance, atol=1e3 * tolerance)
@@ -63,7 +70,12 @@ def assert_runs_equal(ours, twin, tolerance):
 
 @pytest.mark.native
 @pytest.mark.parametrize(
-    "settings", [{}, {"update": "whitened"}, {"precondition_bias": False, "gradient_power": 0}]
+    "settings",
+    [
+        {},
+        {"gradient_power": 0.25, "shrinkage": 9},
+        {"precondition_bias": False, "gradient_power": 0},
+    ],
 )
 def test_the_cpu_step_equals_its_twin(instruction_set, settings):
     ours, twin = (train("cpu", torch.float64, kernels=on, **settings) for on in (True, False))
@@ -75,10 +87,10 @@ def test_the_cpu_step_equals_its_twin(instruction_set, settings):
 def test_the_cpu_step_in_float32_does_not_depend_on_the_threads(instruction_set, thin):
     layer, rarely = nn.Linear(400, 600), {"factor_interval": 9, "inverse_interval": 9}
 
-    def stepped(threads, kernels=True):
+    def stepped(threads, kernels=True, steps=3):
         own = copy.deepcopy(layer)
         optimizer = KFAC(own, kernels=kernels, input_power=thin / 2, gradient_power=0, **rarely)
-        for step in range(3):
+        for step in range(steps):
             own(torch.arange(800.0).view(2, 400).sin()).sum().backward()
             own.weight.grad = torch.arange(240_000.0).view(600, 400).add(step).cos()
             torch.set_num_threads(threads if step else 1)  # The roots' rounding may differ.
@@ -88,8 +100,9 @@ def test_the_cpu_step_in_float32_does_not_depend_on_the_threads(instruction_set,
                 torch.set_num_threads(1)
         return own
 
-    assert_same(stepped(3), alone := stepped(1), 0)
-    assert_same(alone, stepped(1, kernels=False), 1e-6)
+    assert_same(stepped(3), stepped(1), 0)
+    # A step that is lost in rounding makes its entry a held one, so later steps may differ.
+    assert_same(stepped(1, steps=1), stepped(1, kernels=False, steps=1), 1e-6)
 
 
 @pytest.fixture
@@ -105,7 +118,7 @@ def test_the_cuda_step_equals_its_twin(cuda_source):
 
 @pytest.mark.filterwarnings("error")
 def test_more_parameters_than_one_launch_can_describe(cuda_source):
-    layers = nn.Sequential(*(nn.Linear(2, 2) for _ in range(45))).to(cuda_source, torch.float64)
+    layers = nn.Sequential(*(nn.Linear(2, 2) for _ in range(35))).to(cuda_source, torch.float64)
     twin = copy.deepcopy(layers)
     for model, kernels in ((layers, True), (twin, False)):
         optimizer = KFAC(model, kernels=kernels)
@@ -115,11 +128,11 @@ def test_more_parameters_than_one_launch_can_describe(cuda_source):
 
 
 def test_a_cuda_step_that_disagrees_gives_way_to_the_twin(cuda_source, monkeypatch):
-    trial = _trial._trial
+    honest = trial._trial
     monkeypatch.setattr(launch, "_PROVEN", {})
-    monkeypatch.setattr(_trial, "_trial", lambda like, c, native: trial(like, c, native) + native)
+    monkeypatch.setattr(trial, "_trial", lambda like, native: honest(like, native) + native)
     with pytest.warns(match="'step' failed its check") as caught:
         model, optimizer = train(cuda_source, torch.float64, steps=3)
     assert len(caught) == 1
-    assert optimizer._engine.workspace["stepper"]._native is None
+    assert optimizer._engine.workspace["stepper"].native is None
     assert_same(model, train(cuda_source, torch.float64, steps=3, kernels=False)[0])

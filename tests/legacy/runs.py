@@ -81,7 +81,7 @@ def forms(settings):
     """Each form of a side, each kind of layer that only some rules serve, and odd rows."""
     model = prepared(
         sparse=nn.Embedding(30, 90, sparse=True),
-        attention=nn.MultiheadAttention(4, 2),
+        attention=nn.MultiheadAttention(4, 2, bias=False),  # The gradient of its bias is rounding.
         groups=nn.Conv1d(4, 4, 1, groups=2),
         pruned=nn.Linear(4, 4),
         square=nn.Linear(170, 170),
@@ -120,6 +120,8 @@ def unseen(settings):
 
 
 RUNS = {run.__name__: run for run in (moods, marathon, forms, unseen)}
+# Only the last three of the older rules have a long memory.
+PAIRS = [(run, rule) for run in RUNS for rule in RULES if run != "marathon" or rule in OLDER[2:]]
 
 
 def outcome(run, rule):
@@ -133,6 +135,8 @@ def defaults(rule):
 
 
 if __name__ == "__main__":
-    found = {r: {"defaults": defaults(r)} | {run: outcome(run, r) for run in RUNS} for r in RULES}
+    found = {r: {"defaults": defaults(r)} for r in RULES}
+    for run, rule in PAIRS:
+        found[rule][run] = outcome(run, rule)
     with FILE.open("x") as file:
         json.dump(found, file)

@@ -1,17 +1,18 @@
-"""The default update against its description in docs/recipes.md, and what it is there for."""
+"""The "balanced" update against a description of it in plain numbers."""
 
-import dataclasses
 import math
+from functools import partial
 
-import pytest
 import scipy.linalg
 import torch
 from torch import nn
 
-from kfac_gru import KFAC, Ramp, Recipe
+from kfac_gru import KFAC
 
 from .. import loops
 from ..cases import assert_near
+
+balanced = partial(KFAC, update="balanced")
 
 
 def whitener(factor, damping):
@@ -58,11 +59,10 @@ class Gate:
         self.pace = min(20, max(floor, raised if push > 0 else pace / (1 - push)))
 
 
-@pytest.mark.parametrize("kernels", [True, False])
-def test_it_follows_its_description(kernels):
+def test_it_follows_its_description():
     gru, head = nn.GRU(3, 4).double(), nn.Linear(4, 2).double()
     model = nn.ModuleDict({"gru": gru, "head": head})
-    optimizer = KFAC(model, factor_interval=1, inverse_interval=1, anneal_steps=5, kernels=kernels)
+    optimizer = balanced(model, factor_interval=1, inverse_interval=1, anneal_steps=5)
 
     def matrices(read):
         found = {"head": torch.column_stack([read(head.weight), read(head.bias)])}
@@ -113,7 +113,7 @@ def test_the_rows_that_count_are_the_predictions():
     def gain(outputs):
         torch.manual_seed(0)
         model = nn.ModuleList([nn.GRU(3, 4), nn.Linear(4, 2)])
-        optimizer = KFAC(model)
+        optimizer = balanced(model)
         model[1](model[0](torch.randn(8, 5, 3))[0][outputs]).sum().backward()
         optimizer.step()
         return optimizer.state[model[0].weight_ih_l0]["gain"]
@@ -124,7 +124,7 @@ def test_the_rows_that_count_are_the_predictions():
 def test_noise_alone_never_brings_full_steps():
     def pace(signal):
         layer = nn.Linear(20, 20)
-        optimizer = KFAC(layer)
+        optimizer = balanced(layer)
         for _ in range(30):
             x = torch.randn(64, 20)
             nn.functional.mse_loss(
@@ -138,25 +138,9 @@ def test_noise_alone_never_brings_full_steps():
     assert pace(1) >= 1
 
 
-def test_a_target_with_no_noise_is_fitted_closer_than_by_adam():
-    def loss(build):
-        torch.manual_seed(0)
-        teacher, model, x = nn.GRU(3, 4), nn.GRU(3, 12), torch.randn(8, 64, 3)
-        y, optimizer, losses = teacher(x)[0].detach(), build(model), []
-        for _ in range(500):
-            losses.append(nn.functional.mse_loss(model(x)[0][..., :4], y))
-            losses[-1].backward()
-            optimizer.step()
-            optimizer.zero_grad()
-        return torch.stack(losses[-100:]).median()
-
-    adam = min(loss(lambda m, r=r: torch.optim.Adam(m.parameters(), r)) for r in (0.01, 0.03))
-    assert loss(KFAC) < adam
-
-
 def test_a_steady_gate_speeds_up_while_the_others_bounce():
     layers, x = nn.ModuleList(nn.Linear(3, 3) for _ in range(5)), torch.randn(8, 3)
-    optimizer = KFAC(layers)
+    optimizer = balanced(layers)
     for step, sign in enumerate([1] * 5 + [-1, 1] * 100):
         signs = [sign] * 4 + [sign if step < 60 else 1]
         sum(s * layer(x).sum() for s, layer in zip(signs, layers, strict=True)).backward()
@@ -170,53 +154,15 @@ def test_a_run_resumes_while_it_is_being_calmed():
     def run(reload):
         torch.manual_seed(0)
         layer, x, dy = nn.Linear(3, 3), torch.randn(8, 3), torch.randn(8, 3)
-        optimizer = KFAC(layer)
+        optimizer = balanced(layer)
         for sign in [1] * 5 + [-1, 1] * 10:
             layer(x).backward(sign * dy)
             optimizer.step()
             optimizer.zero_grad()
             if reload:
-                state, optimizer = optimizer.state_dict(), KFAC(layer)
+                state, optimizer = optimizer.state_dict(), balanced(layer)
                 optimizer.load_state_dict(state)
         assert optimizer.state[layer.weight]["trend"][0, 4] < 0
         return layer
 
     loops.assert_same(run(True), run(False), tolerance=0)
-
-
-def test_weights_that_follow_noise_stay_bounded():
-    def spread(shrinkage):
-        torch.manual_seed(0)
-        layer = nn.Linear(4, 4)
-        optimizer = KFAC(layer, 1.0, shrinkage=shrinkage, anneal_steps=None)
-        for _ in range(300):
-            layer(torch.randn(8, 4)).backward(torch.randn(8, 4))
-            optimizer.step()
-            optimizer.zero_grad()
-        return layer.weight.std()
-
-    assert spread(1) < spread(0) / 2
-
-
-@pytest.mark.parametrize("rate", [1e-3, 3e-4])
-def test_at_adams_own_rate_it_is_ahead_of_adam(rate):
-    def score(build):
-        model = loops.new_model(dtype=torch.float32)
-        return loops.score(loops.run(model, build(model.parameters(), rate), range(100)))
-
-    assert score(KFAC) < score(torch.optim.Adam)
-
-
-def test_the_class_shows_the_default_of_every_field():
-    for field in dataclasses.fields(Recipe):
-        assert getattr(Recipe, field.name) == getattr(Recipe(), field.name)
-
-
-@pytest.mark.parametrize("update", ["tempered", "whitened", "adaptive", "normalized", "natural"])
-def test_an_older_rule_keeps_the_defaults_that_it_was_released_with(update):
-    recipe = KFAC(loops.Model(), update=update).recipe
-    assert recipe == Recipe(update=update) == Recipe.preset("default", update=update)
-    own = (0.8, 0.1) if update in ("tempered", "whitened") else (0.78, 0.01)
-    assert (recipe.momentum, recipe.gradient_damping) == own
-    assert (recipe.input_damping, recipe.factor_decay) == (0.01, 0.75)
-    assert (recipe.factor_interval, recipe.inverse_interval) == (Ramp(1, 13, 48), Ramp(1, 39, 76))

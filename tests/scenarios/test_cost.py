@@ -160,7 +160,8 @@ def test_a_step_under_capture_reads_nothing_and_keeps_its_addresses(monkeypatch)
     def addresses():
         stepper = optimizer._engine.workspace["stepper"]
         kept = [optimizer.state[p]["momentum"] for p in model.parameters()]
-        return stepper, [t.data_ptr() for t in (*kept, *stepper._stacks._roots.values())]
+        kept += [side.roots for block in optimizer._engine.blocks for side in block.sides]
+        return stepper, [t.data_ptr() for t in kept]
 
     before, factors = addresses(), optimizer.factors()
     with monkeypatch.context() as patch:

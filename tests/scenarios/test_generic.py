@@ -110,7 +110,7 @@ def test_state_that_is_cleared_starts_anew():
     run(model, optimizer, range(20))
     optimizer.state.clear()
     run(model, optimizer, range(3))
-    assert optimizer.state[model.head.weight]["trend"][0, 0] == 3
+    assert optimizer.state[model.head.weight]["steps"][0] == 3
     assert "head" in optimizer.factors()
 
 
@@ -148,7 +148,7 @@ def test_a_replaced_parameter_trains_with_fresh_state(name):
     loops.assert_learns(run(model, optimizer, range(5, 80)))
     assert new.all()
     assert old not in optimizer.state
-    assert leaf == "bias_ih_l0" or optimizer.state[new]["trend"][0, 0] == 75
+    assert leaf == "bias_ih_l0" or optimizer.state[new]["steps"][0] == 75
     assert len(optimizer.factors()) == 8
 
 

@@ -125,7 +125,7 @@ def test_a_large_vocabulary_gets_diagonal_factors_and_the_same_step():
     assert steps[50_000] == pytest.approx(steps[loops.WORDS], rel=1e-3)
     assert optimizer.factors()["head"].G.shape == optimizer.factors()["embed"].A.shape == (50_000,)
     weights = sum(p.nbytes for p in model.parameters())
-    assert sum(t.nbytes for t in loops.tensors_in(optimizer.state_dict())) < 2 * weights
+    assert sum(t.nbytes for t in loops.tensors_in(optimizer.state_dict())) < 3 * weights
     assert loops.score(run(model, optimizer, range(1, 40))) < 9.0  # From ln 50,000 = 10.8.
 
 
@@ -189,7 +189,7 @@ def test_a_weight_that_is_frozen_between_backward_and_step_keeps_its_state():
     optimizer = KFAC(model)
     run(model, optimizer, range(5))
     run(model, optimizer, range(5, 8), backward)
-    assert optimizer.state[model.gru.weight_hh_l0]["trend"][:, 0].tolist() == [8] * 3
+    assert optimizer.state[model.gru.weight_hh_l0]["steps"].flatten().tolist() == [8] * 3
     KFAC(model).load_state_dict(optimizer.state_dict())
 
 

@@ -14,7 +14,7 @@ from ._recipe import Recipe
 from ._state.store import Store
 
 
-class Controls:
+class SharedMethods:
     """Inspection, curvature from another loss, and explicit collectives."""
 
     state: Any

@@ -1,31 +1,39 @@
 """The ``"balanced"`` update: whitened momentum, sized by its effect on each layer's output.
 
-``docs/recipes.md`` gives the rule, and ``kernels/_step.py`` its arithmetic. Checkpoints resume with
-these constants, so they cannot change in place.
+``docs/older-rules.md`` gives the rule. Checkpoints of format 5 resume with these constants, so
+they cannot change.
 """
 
 import math
-from functools import partial
 
 from .._curvature.block import Block
 from .._settings import Needs, Ramp, Schedule
-from ..kernels._step import Constants
-from . import reach, stepper, units
-from .rule import State, Step
-from .units import directions as directions
-from .units import shapes as shapes
+from .paced import directions as directions
+from .paced import shapes as shapes
+from .paced_arithmetic import Constants
+from .reach import by_reach
 
-NEEDS = Needs(
-    relative=True,
-    frugal=True,
-    wild_row=20.0,
-    masked=True,
-    attention=True,
-    knee=1.5,
-    one_sided=True,
-    distinct=True,
-)
+
+class BalancedNeeds(Needs):
+    relative = frugal = True
+    wild_row, knee = 20.0, 1.5
+
+    def serves(self, weight: str) -> bool:
+        return True
+
+    def spares_left_root(self, rows: int, width: int) -> bool:
+        return rows < width
+
+    def load(self, rows: float, repeated: float) -> float:
+        return rows - repeated
+
+
+NEEDS = BalancedNeeds()
 CAPTURABLE = True
+FAULTS = (
+    "predicts rare labels far too seldom, stalls on an input that is much larger than the others, "
+    "misses the optimum when weights are clamped, and runs without the native step"
+)
 DEFAULTS: dict[str, Schedule] = {
     "momentum": 0.85,
     "input_damping": 0.03,
@@ -58,14 +66,10 @@ CONSTANTS = Constants(
 )
 
 
-def _reach(block: Block) -> float:
+def _reach(block: Block, is_head: bool) -> float:
     """Later layers amplify what a hidden one changes. The three values are fitted."""
-    return 14.0 if block.last else 7.0 if block.feedback or block.kind == "embedding" else 4.5
+    return 14.0 if is_head else 7.0 if block.feedback or block.kind == "embedding" else 4.5
 
 
-gain = partial(reach.gain, _reach)
-_SIZES = units.Sizes(CONSTANTS, partial(reach.first_gain, _reach), bias_rate=1.0)
-
-
-def step(step: Step, state: State) -> None:
-    stepper.take(step, state, _SIZES)
+_RULE = by_reach(CONSTANTS, _reach)
+set_gains, step = _RULE.set_gains, _RULE.step

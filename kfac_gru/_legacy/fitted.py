@@ -6,14 +6,35 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from .._curvature.block import Block
+from .._curvature.block import Block, Site
 from .._curvature.factor import diagonal
-from .._guard import Flag
-from .descent import descend
-from .rule import Matrices, State, Step, gate_norms
+from .._curvature.products import Matrices
+from .._guard import Flag, real_type
+from .._settings import Needs
+from .._update.descent import descend
+from .._update.rule import State, Step, gate_norms
 
 _LEVEL_DECAY = 0.9
 _FADE = 0.1  # Below this part of the running norm, the step shrinks with the gradient.
+
+
+class Relative(Needs):
+    relative = True
+
+
+def gains_by(gain: Callable[[Block], Tensor]) -> Callable[[list[Site], list[Site]], None]:
+    """Return the ``set_gains`` of a rule in which each block's gain is its own affair."""
+
+    def set_gains(trained: list[Site], _: list[Site]) -> None:
+        for block in (block for site in trained for block in site.blocks):
+            block.gain = gain(block)
+
+    return set_gains
+
+
+def for_gates(block: Block, values: list[float]) -> Tensor:
+    """Return one value for each gate, as ``[gates, 1, 1]`` on the block's device."""
+    return block.weight.new_tensor(values, dtype=real_type(block.weight.dtype)).view(-1, 1, 1)
 
 
 def sized_step(

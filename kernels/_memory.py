@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor, nn
 
+from .. import _torch
+
 
 def is_strided(tensor: Tensor, dtype: torch.dtype, device: torch.device) -> bool:
     """Tell whether ``tensor`` is mere strided memory, of this type and on this device."""
@@ -11,8 +13,8 @@ def is_strided(tensor: Tensor, dtype: torch.dtype, device: torch.device) -> bool
         and tensor.dtype == dtype
         and tensor.device == device
         and tensor.layout == torch.strided
-        and not (tensor.is_nested or tensor.is_neg() or tensor._is_zerotensor())
-        and torch._C._has_storage(tensor)  # The wrappers of vmap have none.
+        and not (tensor.is_nested or tensor.is_neg() or _torch.is_lazy_zero(tensor))
+        and _torch.has_storage(tensor)  # The wrappers of vmap have none.
     )
 
 

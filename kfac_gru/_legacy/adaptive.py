@@ -1,6 +1,6 @@
 """The ``"adaptive"`` update: the normalized one, fitted to each gate and to how it behaves.
 
-``docs/recipes.md`` gives the rule and its reasons. Checkpoints resume with these constants, so they
+``docs/older-rules.md`` gives the rule. Checkpoints resume with these constants, so they
 cannot change in place.
 """
 
@@ -10,13 +10,23 @@ import torch
 from torch import Tensor
 
 from .._curvature.block import Block
+from .._curvature.products import Matrices
 from .._guard import Flag
-from .._settings import Needs
-from .descent import FIRST_DEFAULTS, adam_shapes
-from .rule import Matrices, Shapes, State, Step, at_gradient_norm, buffer, for_gates, gate_norms
-from .sized import follow_level, input_shape, input_weakness, sized_step, state_shape, table_scale
+from .._update.descent import FIRST_DEFAULTS, adam_shapes
+from .._update.rule import Shapes, State, Step, at_gradient_norm, buffer, gate_norms
+from .fitted import (
+    Relative,
+    follow_level,
+    for_gates,
+    gains_by,
+    input_shape,
+    input_weakness,
+    sized_step,
+    state_shape,
+    table_scale,
+)
 
-NEEDS = Needs(relative=True)
+NEEDS = Relative()
 CAPTURABLE = False
 DEFAULTS = FIRST_DEFAULTS
 IGNORED: tuple[str, ...] = ("kl_clip", "pi_damping", "shrinkage")
@@ -33,6 +43,8 @@ _BOOST = 20.0
 _SQUARE_DECAY = 0.96
 _FLOOR = 0.05  # Added to each running square, as a part of their mean.
 _BIAS_RATES = {"recurrent": 0.7, "dense": 0.3}
+# A gate passes on part of a signal, sets how long the state lasts, or proposes the new state.
+_ROLE_OF_GATE = {"r": "filter", "o": "filter", "i": "memory", "f": "memory", "h": "candidate"}
 # For each role of a gate: the factor and the power of the weakness for the matrix on the input,
 # and the factor for the matrix on the state.
 _ROLES = {
@@ -43,9 +55,10 @@ _ROLES = {
 }
 
 
-def gain(block: Block, _: int = 0) -> Tensor:
+def gain(block: Block) -> Tensor:
     """Return the gains ``[gates, 1, 1]``."""
-    rows = [_ROLES[role] for role in block.roles or ["plain"] * len(block.names)]
+    letters = [name[-1] if block.kind == "recurrent" else "" for name in block.names]
+    rows = [_ROLES[_ROLE_OF_GATE.get(letter, "plain")] for letter in letters]
     if block.kind == "embedding":
         gains = [3.6]
     elif block.feedback:
@@ -56,6 +69,9 @@ def gain(block: Block, _: int = 0) -> Tensor:
     else:
         gains = [2.4 * input_shape(block) * input_weakness(block) ** 0.3] * len(block.names)
     return for_gates(block, gains)
+
+
+set_gains = gains_by(gain)
 
 
 def shapes(parameter: Tensor, block: Block | None) -> Shapes:
@@ -97,7 +113,7 @@ def _advance(
     means = [buffer(own, "momentum", grad) for own, grad in zip(saved, grads, strict=True)]
     gates = [grad.shape[0] for grad in grads]
     norm, length = torch.cat([gate_norms(m) for m in (*grads, *means)]).chunk(2)
-    dot = torch.cat([m.sum((1, 2), keepdim=True) for m in torch._foreach_mul(grads, means)])
+    dot = torch.cat([m.sum((1, 2), keepdim=True) for m in map(torch.mul, grads, means)])
     trends = [
         buffer(own, "trend", norm.new_empty(count, 3, 1))
         for own, count in zip(saved, gates, strict=True)
@@ -118,9 +134,11 @@ def _advance(
     for own, trend in zip(saved, torch.cat([level, peak, turn], 1).split(gates), strict=True):
         own["trend"] = trend
 
-    ahead = list(torch._foreach_mul(grads, clips.split(gates)))
-    torch._foreach_lerp_(means, ahead, (fresh * live).split(gates))
-    torch._foreach_lerp_(ahead, means, (1 - fresh).split(gates))
+    ahead = []
+    parts = clips.split(gates), fresh.split(gates)
+    for grad, mean, clip, rate in zip(grads, means, *parts, strict=True):
+        kept = grad * clip
+        ahead.append(kept.lerp_(mean.lerp_(kept, rate * live), 1 - rate))
     return ahead, list(paces.split(gates))
 
 

@@ -1,6 +1,6 @@
 """The ``"normalized"`` update: preconditioned momentum, at a size that the rate alone sets.
 
-``docs/recipes.md`` gives the rule and its reasons. Checkpoints resume with these constants, so they
+``docs/older-rules.md`` gives the rule. Checkpoints resume with these constants, so they
 cannot change in place.
 """
 
@@ -10,13 +10,23 @@ import torch
 from torch import Tensor
 
 from .._curvature.block import Block
+from .._curvature.products import Matrices
 from .._guard import Flag
-from .._settings import Needs
-from .descent import FIRST_DEFAULTS, adam_shapes
-from .rule import Matrices, Shapes, State, Step, at_gradient_norm, buffer, for_gates, gate_norms
-from .sized import follow_level, input_shape, input_weakness, sized_step, state_shape, table_scale
+from .._update.descent import FIRST_DEFAULTS, adam_shapes
+from .._update.rule import Shapes, State, Step, at_gradient_norm, buffer, gate_norms
+from .fitted import (
+    Relative,
+    follow_level,
+    for_gates,
+    gains_by,
+    input_shape,
+    input_weakness,
+    sized_step,
+    state_shape,
+    table_scale,
+)
 
-NEEDS = Needs(relative=True)
+NEEDS = Relative()
 CAPTURABLE = False
 DEFAULTS = FIRST_DEFAULTS
 IGNORED: tuple[str, ...] = ("kl_clip", "pi_damping", "shrinkage")
@@ -26,7 +36,7 @@ _SPIKE = 3.0  # A gradient is clipped at this many times its running norm.
 _ROW_DECAY = 0.9
 
 
-def gain(block: Block, _: int = 0) -> Tensor:
+def gain(block: Block) -> Tensor:
     """Return the one gain that all of a block's gates have."""
     return for_gates(block, [_gain(block)] * len(block.names))
 
@@ -39,6 +49,9 @@ def _gain(block: Block) -> float:
     if block.kind == "recurrent":
         return 1.6 * input_shape(block) * math.pow(input_weakness(block), 2 / 3)
     return 1.2 * input_shape(block) * math.pow(input_weakness(block), 0.2)
+
+
+set_gains = gains_by(gain)
 
 
 def shapes(parameter: Tensor, block: Block | None) -> Shapes:

@@ -1,0 +1,135 @@
+// What Python hands to native code. `_records.py` reads these declarations and fills the fields by
+// name, so each takes a line of its own, and is a pointer, a `long long` or a `double`.
+#ifndef KFAC_RECORDS
+#define KFAC_RECORDS
+
+template <class T>
+struct Rows {               // `[count, matrices, width]`, and the sums that their moments go to.
+  const T* data;
+  const long long* chosen;  // Null, or which rows to read.
+  T* sums;                  // Of v vᵀ, or of its diagonal.
+  T* absolute;              // Null, or the sums of |v|.
+  long long count;
+  long long matrices;
+  long long width;
+  long long down;           // The strides, in values.
+  long long across;
+  long long bias;           // 1 if each row ends in a one.
+  long long is_dense;
+  double weight;
+  double wild;              // With zero, no row is an outlier.
+};
+
+struct Constants {  // `_update/equation.py` explains each.
+  double memory;
+  double spike;
+  double base_rate;
+  double anneal_steps;
+  double least_anneal;
+  double first_warmth;
+  double warm_steps;
+  double decay;
+  double bounce;
+  double patience;
+  double row_damping;
+  double stale;
+  double adam_beta;
+  double adam_epsilon;
+};
+
+template <class T>
+struct Input {             // What a step brings for one parameter.
+  T* weight;
+  const T* grad;           // Null if it has none.
+  const long long* named;  // Null, or the rows that a sparse gradient holds. For the CPU only.
+  long long named_count;
+  const float* rate_at;    // Null, or where the rate is on the device.
+  double rate;
+  double momentum;
+  double weight_decay;
+};
+
+struct Sums {  // Over one piece: a few rows of a gate.
+  double gradient_square;
+  double agreement;  // Gradient times momentum.
+  double mean_square;
+  double entries;
+  double momentum_square;
+  double direction_square;
+};
+
+struct Verdict {  // What the stages pass on for one gate.
+  double moves;
+  double clip;
+  double fresh;  // The new gradient's share in the momentum...
+  double share;  // ...and in the running squares.
+  double rms;
+  double size;
+  double decay;
+  double stretch;
+};
+
+template <class T>
+struct Part {  // A block with its state, or a parameter that has no block.
+  const Input<T>* weight;
+  const Input<T>* bias;  // Null if there is none.
+  long long gates;
+  long long rows;     // Of each gate.
+  long long columns;  // Without the bias.
+  double rate_factor;
+  double shrinkage;
+  double row_power;
+
+  // For each entry.
+  T* momentum;
+  T* previous;
+  T* bias_momentum;
+  T* bias_previous;
+  T* square;  // Null, unless the part follows Adam.
+
+  // For each row, if the left side is diagonal.
+  T* row_square;
+  T* row_steps;
+
+  // For each gate.
+  T* steps;
+  T* gradient_square;
+  T* momentum_square;
+  T* direction_square;
+  T* entries;
+  T* warmth;
+  T* age;
+  T* inertia;
+  const T* gain;
+
+  // For each column of each gate.
+  const T* scales;
+
+  // Working memory.
+  T* plain;  // The matrices before the roots, and after them.
+  T* whitened;
+  long long gate_stride;  // In those two.
+  long long piece_rows;
+  Sums* sums;
+  Verdict* verdict;
+  unsigned char* row_kind;
+
+  // The roots, where the CPU's kernel applies them itself. With a rank, a root is I - VᵀV.
+  T* left;
+  long long left_stride;  // From gate to gate.
+  long long left_rank;
+  T* right;
+  long long right_stride;
+  long long right_rank;
+  long long right_is_diagonal;
+};
+
+struct Item {  // What one warp takes on: a piece of a gate, or all of it.
+  long long part;
+  long long gate;
+  long long piece;
+};
+
+enum Stage { kMeasure, kSettle, kLookAhead, kMeasureDirection, kRescale, kApply };
+
+#endif

@@ -1,0 +1,179 @@
+"""Every private name of torch that the package uses.
+
+A torch release may drop any of them. Each then has a fallback that gives the same results more
+slowly, or it raises, when it is first needed, an error that names it and the torch version.
+"""
+
+import pkgutil
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import AbstractContextManager
+from functools import cache, partial
+from operator import attrgetter
+from typing import Any, NoReturn, TypeVar
+
+import torch
+from torch import Tensor, nn
+
+_T = TypeVar("_T")
+
+
+def _lacking(name: str, *_: Any, **__: Any) -> NoReturn:
+    raise ImportError(
+        f"kfac_gru needs {name}, which torch {torch.__version__} does not have: upgrade "
+        "kfac_gru, or install a torch release that its README lists as tested"
+    )
+
+
+def _function(name: str, fallback: Callable[..., Any] | None = None) -> Callable[..., Any]:
+    try:
+        return pkgutil.resolve_name(name)  # type: ignore[no-any-return]
+    except (ImportError, AttributeError):
+        return fallback or partial(_lacking, name)
+
+
+def _attribute(name: str) -> Callable[[Any], Any]:
+    get = attrgetter(name)
+
+    def read(owner: Any) -> Any:
+        try:
+            return get(owner)
+        except AttributeError:
+            _lacking(f"{type(owner).__name__}.{name}")
+
+    return read
+
+
+def _class(name: str) -> type:
+    """Without the class, nothing is an instance of it."""
+    return _function(name, type("Absent", (), {}))  # type: ignore[return-value]
+
+
+def _always(value: bool) -> Callable[..., bool]:
+    return lambda *_: value
+
+
+def _one_by_one(method: str) -> Callable[..., Any]:
+    def run(tensors: Sequence[Tensor], *others: Any) -> list[Tensor]:
+        columns = [o if isinstance(o, Sequence) else [o] * len(tensors) for o in others]
+        return [getattr(t, method)(*rest) for t, *rest in zip(tensors, *columns, strict=True)]
+
+    return run
+
+
+# Arithmetic on lists of tensors.
+each_norm = _function("torch._foreach_norm", _one_by_one("norm"))
+each_copy_ = _function("torch._foreach_copy_", _one_by_one("copy_"))
+each_div_ = _function("torch._foreach_div_", _one_by_one("div_"))
+
+# What native code may touch. Without an answer, the call is left to torch.
+has_storage = _function("torch._C._has_storage", _always(False))
+is_lazy_zero = _function("torch.Tensor._is_zerotensor", _always(True))
+_dispatch_modes = _function("torch._C._len_torch_dispatch_stack", _always(True))
+
+
+def is_intercepted() -> bool:
+    """Tell whether a dispatch mode or forward-mode differentiation must see each operation."""
+    return bool(_dispatch_modes()) or getattr(torch.autograd.forward_ad, "_current_level", 0) >= 0
+
+
+def extension_file() -> str:
+    """Return the library through which torch's OpenMP runtime can be found."""
+    return _attribute("_C.__file__")(torch)  # type: ignore[no-any-return]
+
+
+# Tracing.
+_is_tracing = _function("torch._C._is_tracing", torch.jit.is_tracing)
+_in_functorch = _function("torch._C._are_functorch_transforms_active")
+_HAS_EXPORT_FLAG = hasattr(torch.compiler, "_is_exporting_flag")
+
+
+def is_transformed() -> bool:
+    """Tell whether ``torch.jit.trace`` or ``torch.func`` is at work."""
+    return bool(_is_tracing() or _in_functorch())
+
+
+def is_exporting() -> bool:
+    """In torch 2.11, the public function is also true under ``torch.compile``."""
+    return torch.compiler._is_exporting_flag if _HAS_EXPORT_FLAG else torch.compiler.is_exporting()
+
+
+# The running backward pass. A graph that counts as retained costs only a copy.
+graph_is_retained = _function(
+    "torch._C._autograd._get_current_graph_task_keep_graph", _always(True)
+)
+backward_id = _function("torch._C._current_graph_task_id")
+will_run = _function("torch._C._will_engine_execute_node")
+after_backward = _function("torch.autograd.Variable._execution_engine.queue_callback")
+version = _attribute("_version")
+running_node = _function("torch._C._current_autograd_node")
+_saved_hooks = _function("torch._C._autograd._top_saved_tensors_default_hooks", _always(True))
+_force_dispatch = _function("torch._C._ForceDispatchKeyGuard")
+_dispatch_sets = [_function(f"torch._C._dispatch_tls_local_{s}clude_set") for s in ("in", "ex")]
+
+
+def running_node_id() -> int:
+    """Return a number that is the same in each backward pass through the running node."""
+    return _attribute("_sequence_nr")(running_node())()  # type: ignore[no-any-return]
+
+
+def cudnn_reserve(node: Any) -> Tensor | None:
+    """Return the reserve space that a node of cuDNN holds, if it can be had with no side effect.
+
+    Under checkpointing or offloading, asking for the buffer would make another one.
+    """
+    return getattr(node, "_saved_result3", None) if _saved_hooks(True) is None else None
+
+
+@cache
+def _plain_dispatch() -> tuple[Any, ...]:
+    with ThreadPoolExecutor(1) as thread:  # A new thread is in no operator and in no mode.
+        return tuple(thread.submit(read).result() for read in _dispatch_sets)
+
+
+def outside_operator() -> AbstractContextManager[None]:
+    """Return a context in which the code of a custom operator dispatches as plain code does."""
+    return _force_dispatch(*_plain_dispatch())  # type: ignore[no-any-return]
+
+
+# Modules. Unlike the public iterators, these dictionaries are cheap and keep shared entries.
+own_parameters: Callable[[nn.Module], dict[str, nn.Parameter | None]] = _attribute("_parameters")
+own_children: Callable[[nn.Module], dict[str, nn.Module | None]] = _attribute("_modules")
+CompiledModule = _class("torch._dynamo.OptimizedModule")
+#: The methods through which a module's attributes are copied.
+COPIERS = ("__getstate__", "_replicate_for_data_parallel")
+is_joining = _attribute("_join_config.enable")
+default_store = _function("torch.distributed.distributed_c10d._get_default_store")
+replicated_parameters = _attribute("_module_parameters")
+
+
+def is_built(module: nn.Module) -> bool:
+    """Tell whether ``nn.Module.__init__`` has run."""
+    return "training" in vars(module)
+
+
+def is_sharded(parameter: Tensor) -> bool:
+    """Tell whether FSDP or tensor parallelism holds a parameter."""
+    return hasattr(parameter, "device_mesh") or hasattr(parameter, "_fsdp_flattened")
+
+
+def list_recurrent_weights(layer: nn.RNNBase, names: Iterable[list[str]]) -> None:
+    """Tell a recurrent layer the names of its parameters, for each layer and direction."""
+    layer._all_weights = list(names)
+    layer._flat_weights_names = [name for own in layer._all_weights for name in own]
+    _attribute("_init_flat_weights")(layer)()
+
+
+def unscales_by_itself(optimizer: type[_T]) -> type[_T]:
+    """Have ``GradScaler`` leave an overflow to ``step()``: no wait for a GPU, and no rank skips.
+
+    A torch that ignores this unscales and skips as it does for any optimizer.
+    """
+    optimizer._step_supports_amp_scaling = True  # type: ignore[attr-defined]
+    return optimizer
+
+
+# Nested containers of tensors.
+map_only = _function("torch.utils._pytree.tree_map_only")
+map_with_path = _function("torch.utils._pytree.tree_map_with_path")
+path_text = _function("torch.utils._pytree.keystr")

@@ -1,0 +1,58 @@
+"""Size each block's step by its *reach*: how many times the rate it moves the layer's outputs."""
+
+import math
+
+from torch import Tensor
+
+from .._curvature.block import Block, Site, overwritten
+from .._curvature.factor import diagonal
+from .._curvature.units import input_scales
+
+#: Later layers amplify what a hidden one changes, and nothing amplifies a head.
+REACH = {"head": 38.0, "state": 19.0, "hidden": 12.0}
+#: A sigmoid passes on less of a change than a tanh does. A GRU's reset gate then meets a tanh too.
+GATE_REACH = {"r": 3.0, "i": 1.4, "f": 1.4, "o": 1.4}
+#: The gradient of fewer rows is noisier, and gets smaller steps.
+ENOUGH_ROWS = 2048
+#: Added to each input's mean square. Without it, a model that shrinks a layer's inputs to escape
+#: the noise of its steps would only get larger steps.
+LEAST_SQUARE = 0.1
+
+
+def first_gain(block: Block) -> float:
+    """Return the gain of a block that has no factors yet."""
+    return REACH["hidden"] / 2 / math.sqrt(1 if block.kind == "embedding" else block.shape[2])
+
+
+def set_gains(trained: list[Site], _: list[Site]) -> None:
+    """Give each block that has factors its ``scales`` and its ``gain``."""
+    # A layer's gradient has no more independent terms than the model makes predictions.
+    predictions = max((site.load for site in trained if site.is_head), default=math.inf)
+    for site in trained:
+        trust = math.cbrt(min(1, min(site.load, predictions) / ENOUGH_ROWS))
+        for block in (b for b in site.blocks if b.inputs.factor.average is not None):
+            scales, gain = _scales_and_gain(block)
+            gain = gain * (trust * _reach(block, site.is_head))
+            if block.kind == "recurrent":
+                for own, name in zip(gain, block.names, strict=True):
+                    own *= GATE_REACH.get(name[-1], 1)
+            block.scales = overwritten(block.scales, scales)
+            block.gain = overwritten(block.gain, gain)
+
+
+def _reach(block: Block, is_head: bool) -> float:
+    is_state = block.feedback or block.kind == "embedding"
+    return REACH["head" if is_head else "state" if is_state else "hidden"]
+
+
+def _scales_and_gain(block: Block) -> tuple[Tensor, Tensor]:
+    """Return each column's scale ``[gates, 1, columns]``, and each gate's gain for a reach of 1."""
+    factor, (gates, _, columns) = block.inputs.factor, block.shape
+    assert factor.average is not None
+    if block.kind == "embedding":  # One input acts at a time, and it is 1.
+        ones = factor.average.new_ones(gates, 1, columns)
+        return ones, ones[..., :1] / math.sqrt(1 + LEAST_SQUARE)
+    index = list(block.inputs.index)
+    scales = input_scales(factor)[index].unsqueeze(1)
+    squares = diagonal(factor.average)[index].unsqueeze(1) * scales**2
+    return scales, (squares + LEAST_SQUARE).sum(2, keepdim=True).rsqrt()

@@ -1,0 +1,104 @@
+"""Take the default rule's step in the kernels."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+
+from torch import Tensor
+
+from .._curvature.block import Block, Side
+from .._curvature.products import Matrices
+from ..kernels._memory import is_plain
+from ..kernels._step import Layout, NativeStep
+from ..kernels.cpu import library
+from ..kernels.cuda import launch
+from . import trial
+from .equation import Constants
+from .parts import Part
+from .rule import Step
+from .stacks import Stacks
+
+Fields = dict[str, Tensor | float | None]
+
+
+def serves(part: Part, like: Tensor, step: Step) -> bool:
+    """Tell whether the kernels for the type and device of ``like`` can step ``part``."""
+    tensors = (*part.parameters, *(t for saved in part.saved for t in saved.values()))
+    if type(like) is not Tensor or not all(is_plain(tensor, like) for tensor in tensors):
+        return False
+    if part.is_sparse and not _in_one_call(like, step):
+        return False
+    if launch.serves(like):
+        return trial.is_passed(like)
+    return like.is_cpu and library.load() is not None
+
+
+def _in_one_call(like: Tensor, step: Step) -> bool:
+    """Tell whether the CPU's kernel applies the roots itself, with no return to torch."""
+    return not launch.serves(like) and step.precondition.is_plain
+
+
+class NativeParts:
+    """The kernels' view of ``parts``. It holds while their tensors and roots keep their memory."""
+
+    def __init__(self, parts: Sequence[Part], step: Step, constants: Constants) -> None:
+        self._parts, self._like = parts, (like := parts[0].like)
+        blocks = [part.block for part in parts if part.block is not None]
+        self._multiply: Callable[[Step], None] | None = None
+        if _in_one_call(like, step):
+            # Gates go one after another, and so share two matrices.
+            size = max((block.shape[1] * block.shape[2] for block in blocks), default=0)
+            plain, whitened = like.new_empty(2, size)
+            work = {b: {"plain": plain, "whitened": whitened} | _roots(b, like) for b in blocks}
+        elif step.precondition.is_plain:
+            stacks = Stacks(blocks, like)
+            self._multiply = lambda _: stacks.multiply()
+            work = {block: _work(*stacks.work[block]) for block in blocks}
+        else:
+            matrices = {block: like.new_zeros(block.shape) for block in blocks}
+            self._multiply = partial(_multiply_in_place, matrices)
+            work = {block: _work(own, own) for block, own in matrices.items()}
+        layouts = [
+            Layout(p.parameters, _fields(p, step) | (work[p.block] if p.block else {}))
+            for p in parts
+        ]
+        self._native = NativeStep(layouts, constants._asdict(), like)
+
+    def step(self, step: Step) -> None:
+        for part in self._parts:
+            for parameter, (grad, group) in zip(part.parameters, part.inputs(step), strict=True):
+                if not (grad is None or part.is_sparse or is_plain(grad, self._like)):
+                    grad = self._like.new_empty(grad.shape).copy_(grad.to_dense())
+                self._native.read(parameter, grad, group)
+        self._native.run(step.checked.live, self._multiply and partial(self._multiply, step))
+
+
+def _fields(part: Part, step: Step) -> Fields:
+    fields: Fields = dict(zip(("gates", "rows", "columns"), part.shape, strict=True))
+    fields |= {"rate_factor": part.rate_factor, **part.saved[0]}
+    if part.block is not None:
+        fields["scales"], fields["gain"] = part.scales_and_gain()
+        fields |= {"row_power": part.row_power, "shrinkage": step.recipe.shrinkage}
+        fields |= {f"bias_{n}": tensor for saved in part.saved[1:] for n, tensor in saved.items()}
+    return fields
+
+
+def _work(plain: Tensor, whitened: Tensor) -> Fields:
+    return {"plain": plain, "whitened": whitened, "gate_stride": plain.stride(0)}
+
+
+def _roots(block: Block, like: Tensor) -> Fields:
+    def fields(name: str, side: Side) -> Fields:
+        if side.roots is None:
+            return {}
+        roots = side.roots = side.roots.to(like).contiguous()
+        stride = roots.stride(0) if len(roots) > 1 else 0
+        return {name: roots, f"{name}_stride": stride, f"{name}_rank": side.rank}
+
+    left, right = block.sides
+    found = fields("right", right) | {"right_is_diagonal": len(right.factor.shape) == 2}
+    return found if block.goes_by_rows else found | fields("left", left)
+
+
+def _multiply_in_place(matrices: Matrices, step: Step) -> None:
+    for block, product in step.precondition(matrices, diagonal_left=False).items():
+        matrices[block].copy_(product)

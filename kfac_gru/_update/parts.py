@@ -1,0 +1,132 @@
+"""Divide the trained parameters into parts that are stepped as one, and find their state."""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from .._curvature.block import Block
+from .._guard import real_type
+from .gains import first_gain
+from .rule import Shapes, State, Step, owners
+
+ENTRY_STATE = ("momentum", "previous")
+ROW_STATE = ("row_square", "row_steps")
+GATE_STATE = (
+    *("steps", "gradient_square", "momentum_square", "direction_square"),
+    *("entries", "warmth", "age", "inertia"),
+)
+_NO_GROUP = {"lr": 0.0, "momentum": 0.0, "weight_decay": 0.0}
+
+
+def shapes(parameter: Tensor, block: Block | None) -> Shapes:
+    """Name the tensors in ``state[parameter]``."""
+    if block is None:
+        entries = dict.fromkeys(("momentum", "square"), parameter.shape)
+        return {**entries, "steps": (1, 1, 1), "gradient_square": (1, 1, 1)}
+    own: Shapes = dict.fromkeys(ENTRY_STATE, parameter.shape)
+    if parameter is block.weight:
+        gates, rows, _ = block.shape
+        own |= dict.fromkeys(GATE_STATE, (gates, 1, 1))
+        own |= dict.fromkeys(ROW_STATE if block.goes_by_rows else (), (gates, rows, 1))
+    return own
+
+
+class Input(NamedTuple):
+    """What a step brings for one parameter."""
+
+    grad: Tensor | None
+    group: dict[str, Any]
+
+
+@dataclass(eq=False)
+class Part:
+    """A block's weight and bias, or a parameter that has no block.
+
+    Attributes:
+        saved: the state of each of ``parameters``.
+        rate_factor: multiplies its steps.
+        row_power: that of a diagonal left root.
+        is_sparse: whether its gradients name their rows.
+    """
+
+    block: Block | None
+    parameters: list[Tensor]
+    saved: list[dict[str, Tensor]]
+    rate_factor: float
+    row_power: float = 0.0
+    is_sparse: bool = False
+
+    @property
+    def weight(self) -> Tensor:
+        return self.parameters[0]
+
+    @property
+    def like(self) -> Tensor:
+        """A tensor of the type and device in which it is stepped."""
+        return self.saved[0]["steps"]
+
+    @property
+    def shape(self) -> tuple[int, int, int]:
+        """The gates, the rows of each, and the columns without the bias."""
+        gates = 1 if self.block is None else len(self.block.names)
+        rows = len(self.weight) if self.block is not None or self.weight.dim() > 1 else 1
+        return gates, rows // gates, self.weight.numel() // rows
+
+    def scales_and_gain(self) -> tuple[Tensor, Tensor]:
+        """Return the block's, or what stands in for them until it has had rows."""
+        block, like = self.block, self.like
+        assert block is not None
+        if block.scales is None or block.gain is None:
+            scales = like.new_ones(len(like), 1, block.shape[2])
+            return scales, torch.full_like(like, first_gain(block))
+        block.scales, block.gain = block.scales.to(like), block.gain.to(like)
+        return block.scales, block.gain
+
+    def inputs(self, step: Step) -> list[Input]:
+        """Return each parameter's gradient and group.
+
+        A sparse part's gradient names whole rows. Its weight decay reaches the other rows too, and
+        so is done with here.
+        """
+        found = [Input(step.gradient(p), step.groups.get(p, _NO_GROUP)) for p in self.parameters]
+        grad, group = found[0]
+        if grad is None or not self.is_sparse:
+            return found
+        if group["weight_decay"]:
+            self.weight.mul_(1 - group["lr"] * group["weight_decay"] * step.checked.live)
+        grad = grad if grad.is_sparse and grad.sparse_dim() == 1 else grad.to_dense().to_sparse(1)
+        return [Input(grad, group | {"weight_decay": 0.0})]
+
+
+def divide(step: Step, state: State, parameters: list[Tensor], sparse: set[Tensor]) -> list[Part]:
+    """Return the parts of ``parameters``, of which some have ``sparse`` gradients."""
+    recipe, held_by, parts = step.recipe, owners(step.every_block, set(parameters)), []
+    for weight in parameters:
+        block = held_by.get(weight)
+        if block is None:
+            part = Part(None, [weight], [_saved(state[weight], weight, None)], recipe.fallback_rate)
+        elif weight is block.weight:
+            own = [p for p in (weight, block.bias) if p is not None]
+            # A bias that is in no group still needs a place, though it never moves.
+            saved = [_saved(state[p] if p in step.groups else {}, p, block) for p in own]
+            factor = recipe.recurrent_rate if block.kind == "recurrent" else 1.0
+            power = recipe.input_power if block.kind == "embedding" else recipe.gradient_power
+            part = Part(block, own, saved, factor, power)
+        else:
+            continue
+        is_table = weight.dim() == 2 and (block is None or block.kind == "embedding")
+        part.is_sparse = is_table and weight in sparse
+        parts.append(part)
+    return parts
+
+
+def _saved(entry: dict[str, Tensor], parameter: Tensor, block: Block | None) -> dict[str, Tensor]:
+    """Complete a parameter's state, which follows a model that is moved or cast."""
+    dtype, own = real_type(parameter.dtype), shapes(parameter, block)
+    for name, shape in own.items():
+        if name not in entry or entry[name].shape != shape:
+            entry[name] = torch.zeros(shape, dtype=dtype, device=parameter.device)
+        entry[name] = entry[name].to(parameter.device, dtype).contiguous()
+    return {name: entry[name] for name in own}

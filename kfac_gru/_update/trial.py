@@ -1,0 +1,57 @@
+"""Decide whether the CUDA step may run: on each device it must first agree with its twin."""
+
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from ..kernels._step import Layout, NativeStep
+from ..kernels.cuda import launch
+from .equation import Constants, Given, Memory, adam_step, block_step
+from .parts import ENTRY_STATE, GATE_STATE, ROW_STATE
+
+_SHAPE = _GATES, _ROWS, _COLUMNS = 2, 70, 70
+_GROUP = {"lr": 0.5, "momentum": 0.5, "weight_decay": 0.0}
+
+
+def is_passed(like: Tensor) -> bool:
+    """Tell whether the kernel for the type and device of ``like`` is right. Warns once."""
+    return launch.proven("step", like, partial(_trial, like))
+
+
+def _trial(like: Tensor, native: bool) -> Tensor:
+    """Step a block with two gates and a lone parameter: on, and then back."""
+    generator, c = torch.Generator().manual_seed(0), Constants()
+
+    def draw(*shape: int) -> Tensor:
+        return torch.randn(shape, generator=generator, device="cpu").to(like)
+
+    def zeros(names: tuple[str, ...], *shape: int) -> dict[str, Tensor]:
+        return {name: like.new_zeros(shape) for name in names}
+
+    weight, lone, scales = draw(*_SHAPE), draw(1, 3, 5), draw(_GATES, 1, _COLUMNS).exp()
+    gain = draw(_GATES, 1, 1).exp()
+    state = zeros(ENTRY_STATE, *_SHAPE) | zeros(GATE_STATE, _GATES, 1, 1)
+    state |= zeros(ROW_STATE, _GATES, _ROWS, 1)
+    adam = zeros(("momentum", "square"), 1, 3, 5) | zeros(("steps", "gradient_square"), 1, 1, 1)
+    work = like.new_zeros(_SHAPE)
+    block = {"gates": _GATES, "rows": _ROWS, "columns": _COLUMNS, "gate_stride": work.stride(0)}
+    layouts = [
+        Layout([weight], {**state, **block, "rate_factor": 1, "shrinkage": 1, "row_power": 0.5}),
+        Layout([lone], {**adam, "gates": 1, "rows": 3, "columns": 5, "rate_factor": 1}),
+    ]
+    layouts[0].fields |= {"scales": scales, "gain": gain, "plain": work, "whitened": work}
+    kernel = NativeStep(layouts, c._asdict(), like) if native else None
+    rate, beta = _GROUP["lr"], _GROUP["momentum"]
+    given = Given(scales, gain, lambda m: m, 0.5, like.new_full((), rate), beta)
+    for pull in (1, 1, 2, -2, 2):
+        grad, lone_grad = draw(*_SHAPE) + pull, draw(1, 3, 5)
+        if kernel is None:
+            change, decay = block_step(weight, grad, Memory(**state), given, c)
+            weight.div_(1 + decay).sub_(change, alpha=rate)
+            lone.sub_(adam_step(lone, lone_grad, adam, beta, c), alpha=rate)
+        else:
+            kernel.read(weight, grad, _GROUP)
+            kernel.read(lone, lone_grad, _GROUP)
+            kernel.run(1.0, lambda: None)
+    return torch.cat([weight.flatten(), lone.flatten()])

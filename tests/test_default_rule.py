@@ -1,0 +1,193 @@
+"""The default update against its description in docs/update.md, and what its terms are for."""
+
+import dataclasses
+import math
+
+import pytest
+import torch
+from torch import nn
+
+from kfac_gru import KFAC, Ramp, Recipe
+
+from . import loops
+from .cases import assert_near
+from .legacy.test_balanced import whitener
+
+
+class Gate:
+    """One matrix, with its bias as the last column."""
+
+    def __init__(self, like):
+        self.mean = torch.zeros_like(like)
+        self.steps = self.gradient = self.before = self.after = 0
+        self.warmth, self.age, self.memory = 0.25, 0, 1
+
+    def step(self, grad, scales, a, g, rate):
+        """Return the step for a gain and a rate of one, and the decay."""
+        self.steps += 1
+        grad, self.mean = grad * scales, self.mean * scales
+        if self.steps > 1:
+            grad = grad * min(
+                1, 2 * (min(self.steps, 100) * self.gradient) ** 0.5 / float(grad.norm())
+            )
+        cosine = float(torch.cosine_similarity(grad.flatten(), self.mean.flatten(), 0, 1e-99))
+        self.warmth = min(1, self.warmth + max(0, cosine) ** 2 + 0.001)
+        self.age += min(1, rate / 0.01) ** 2 / 2
+        self.memory = min(20, max(1, self.memory * math.exp(-(cosine + 0.2) / 20)))
+        size = self.warmth * max(0.1, (1 + self.age) ** -0.5)
+        fresh, share = max(0.15 / self.memory, 1 / self.steps), 1 / min(self.steps, 100)
+        self.mean = self.mean + fresh * (grad - self.mean)
+        ahead = self.mean + fresh * (grad - self.mean)
+        self.mean = self.mean / scales
+        whitened = whitener(g, 0.1) @ ahead @ whitener(a, 0.03)
+        self.gradient += share * (float(grad.square().sum()) - self.gradient)
+        self.before += share * (float(ahead.square().sum()) - self.before)
+        self.after += share * (float(whitened.square().sum()) - self.after)
+        stretch, rms = (self.before / self.after) ** 0.5, (self.gradient / grad.numel()) ** 0.5
+        return size * stretch * whitened / rms, DECAY * (rate * size) ** 2 / 0.01 / self.memory
+
+
+DECAY = 0.5
+
+
+@pytest.mark.parametrize("kernels", [True, False])
+def test_it_follows_its_description(kernels):
+    gru, head = nn.GRU(3, 4).double(), nn.Linear(4, 2).double()
+    model = nn.ModuleDict({"head": head, "gru": gru})
+    optimizer = KFAC(model, factor_interval=1, inverse_interval=1, anneal_steps=2, kernels=kernels)
+
+    def matrices(read):
+        found = {"head": torch.column_stack([read(head.weight), read(head.bias)])}
+        w, r, bias_w, bias_r = map(read, gru.parameters())
+        for side, pair in (("W", (w, bias_w)), ("R", (r, bias_r))):
+            gates = zip("rih", torch.column_stack(pair).split(4), strict=True)
+            found |= {f"gru.l0.{side}{name}": matrix for name, matrix in gates}
+        return found
+
+    x, dy = torch.randn(5, 6, 3).double().sign() * 0.9, torch.randn(5, 6, 2).double()
+    gates, memories = {name: Gate(m) for name, m in matrices(torch.detach).items()}, []
+    # A reversal, a spike and a lull, then a gradient that bounces for long, and a steady one.
+    for step, scale in enumerate([1, -1, 100, 1, 0.01, *[-9, 9] * 60, *[1] * 170]):
+        rate = optimizer.param_groups[0]["lr"] = 0.001 if step < 130 else 0.012
+        head(gru(x)[0]).backward(dy * scale)
+        before, grads = matrices(torch.detach), matrices(lambda p: p.grad)
+        optimizer.step()
+        optimizer.zero_grad()
+        weights = {"head": head.weight, "W": gru.weight_ih_l0, "R": gru.weight_hh_l0}
+        for name, (a, g) in optimizer.factors().items():
+            kind = name if name == "head" else name[-2]
+            scales = optimizer.state[weights[kind]]["scales"][0, 0]
+            assert (scales >= 1).all()
+            a = a * scales * scales[:, None]
+            reach = {"head": 38, "R": 19, "W": 12}[kind] * {"r": 3, "i": 1.4}.get(name[-1], 1)
+            gain = reach * (30 / 2048) ** (1 / 3) / (a.trace() + 0.1 * len(a)) ** 0.5
+            change, decay = gates[name].step(grads[name], scales, a, g, rate)
+            expected = before[name].clone()
+            expected[:, :-1] /= 1 + decay
+            expected -= rate * gain * change * scales
+            moved = matrices(torch.detach)[name]
+            assert_near(moved - before[name], expected - before[name], 1e-8, name)
+        memories.append(gates["head"].memory)
+    assert (max(memories), memories[-1]) == (20, 1)
+    assert gates["head"].age > 80
+
+
+def test_noise_alone_brings_full_steps_only_slowly():
+    def warmth(signal):
+        layer = nn.Linear(20, 20)
+        optimizer = KFAC(layer)
+        for _ in range(30):
+            x = torch.randn(64, 20)
+            target = layer(x).detach() + torch.randn(64, 20) + signal * x
+            nn.functional.mse_loss(layer(x), target).backward()
+            optimizer.step()
+            optimizer.zero_grad()
+        return optimizer.state[layer.weight]["warmth"]
+
+    assert warmth(0) < 0.15
+    assert warmth(1) == 1
+
+
+def test_the_rows_that_count_are_the_predictions():
+    def gain(outputs):
+        torch.manual_seed(0)
+        model = nn.ModuleList([nn.GRU(3, 4), nn.Linear(4, 2)])
+        optimizer = KFAC(model)
+        model[1](model[0](torch.randn(8, 5, 3))[0][outputs]).sum().backward()
+        optimizer.step()
+        return optimizer.state[model[0].weight_ih_l0]["gain"]
+
+    torch.testing.assert_close(gain(slice(None)), 2 * gain(-1))
+
+
+def test_every_layer_that_feeds_no_other_is_a_head():
+    layers = nn.ModuleDict({name: nn.Linear(3, 3) for name in ("a", "b", "c", "d", "e")})
+    optimizer, shared = KFAC(layers), layers["a"](torch.randn(4, 3))
+    actor, critic = layers["c"](layers["b"](shared).tanh()), layers["e"](layers["d"](shared))
+    (actor.sum() + critic.square().sum()).backward()
+    optimizer.step()
+    assert {n for n, own in layers.items() if optimizer.state[own.weight]["is_head"]} == {"c", "e"}
+
+
+def test_an_input_is_scaled_by_its_size_and_not_by_its_rarity():
+    layer, x = nn.Linear(5, 1), torch.randn(1000, 5).sign() * torch.tensor([1, 50, 0.01, 0, 0])
+    x[0, 3] = 1
+    optimizer = KFAC(layer)
+    layer(x / 4).sum().backward()
+    optimizer.step()
+    expected = torch.tensor([4 / 3, 4 / 50, 100, 4 / 3, 1, 1])
+    torch.testing.assert_close(optimizer.state[layer.weight]["scales"].flatten(), expected)
+
+
+def test_a_target_with_no_noise_is_fitted_closer_than_by_adam():
+    def loss(build):
+        torch.manual_seed(0)
+        teacher, model, x = nn.GRU(3, 4), nn.GRU(3, 12), torch.randn(8, 64, 3)
+        y, optimizer, losses = teacher(x)[0].detach(), build(model), []
+        for _ in range(500):
+            losses.append(nn.functional.mse_loss(model(x)[0][..., :4], y))
+            losses[-1].backward()
+            optimizer.step()
+            optimizer.zero_grad()
+        return torch.stack(losses[-100:]).median()
+
+    adam = min(loss(lambda m, r=r: torch.optim.Adam(m.parameters(), r)) for r in (0.01, 0.03))
+    assert loss(KFAC) < adam
+
+
+def test_weights_that_follow_noise_stay_bounded():
+    def spread(shrinkage):
+        torch.manual_seed(0)
+        layer = nn.Linear(4, 4)
+        optimizer = KFAC(layer, 1.0, shrinkage=shrinkage, anneal_steps=None)
+        for _ in range(300):
+            layer(torch.randn(8, 4)).backward(torch.randn(8, 4))
+            optimizer.step()
+            optimizer.zero_grad()
+        return layer.weight.std()
+
+    assert spread(1) < spread(0) / 2
+
+
+@pytest.mark.parametrize("rate", [1e-3, 3e-4])
+def test_at_adams_own_rate_it_is_ahead_of_adam(rate):
+    def score(build):
+        model = loops.new_model(dtype=torch.float32)
+        return loops.score(loops.run(model, build(model.parameters(), rate), range(100)))
+
+    assert score(KFAC) < score(torch.optim.Adam)
+
+
+def test_the_class_shows_the_default_of_every_field():
+    for field in dataclasses.fields(Recipe):
+        assert getattr(Recipe, field.name) == getattr(Recipe(), field.name)
+
+
+@pytest.mark.parametrize("update", ["tempered", "whitened", "adaptive", "normalized", "natural"])
+def test_an_older_rule_keeps_the_defaults_that_it_was_released_with(update):
+    recipe = KFAC(loops.Model(), update=update).recipe
+    assert recipe == Recipe(update=update) == Recipe.preset("default", update=update)
+    own = (0.8, 0.1) if update in ("tempered", "whitened") else (0.78, 0.01)
+    assert (recipe.momentum, recipe.gradient_damping) == own
+    assert (recipe.input_damping, recipe.factor_decay) == (0.01, 0.75)
+    assert (recipe.factor_interval, recipe.inverse_interval) == (Ramp(1, 13, 48), Ramp(1, 39, 76))
