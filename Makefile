@@ -12,7 +12,14 @@ NATIVE := setup.py $(wildcard kernels/*.h kernels/cpu/*.cpp kernels/cpu/*.h)
 STRICT := -std=c++17 -ffp-contract=fast -fopenmp-simd -fno-math-errno -fno-trapping-math \
 	-Wall -Wextra -Werror -shared -fPIC kernels/cpu/*.cpp
 
-.PHONY: demo test lint native frameworks
+# Each names a private function of torch, or a way of being called that its releases have changed.
+QUICK := tests/test_private_names.py tests/test_factors.py tests/test_reserve_paths.py \
+	tests/test_dense_layers.py tests/scenarios/test_calls.py tests/scenarios/test_generic.py \
+	tests/scenarios/test_precision.py tests/scenarios/test_state.py
+TORCH_oldest := torch==2.11.*
+TORCH_newest := torch
+
+.PHONY: demo test lint docs native frameworks torch-oldest torch-newest
 
 demo: .venv/demo.stamp
 	$(BIN)/python examples/demo.py $(ARGS)
@@ -25,6 +32,18 @@ lint: .venv/dev.stamp
 	$(BIN)/ruff format --check .
 	$(BIN)/lint-imports
 	$(BIN)/mypy
+
+docs: .venv/dev.stamp
+	$(BIN)/sphinx-build --quiet --fail-on-warning --fresh-env docs build/docs
+
+torch-oldest torch-newest: torch-%: .venv/dev.stamp build/torch-%.stamp
+	PYTHONPATH=build/$@ $(BIN)/python -c "import torch; print('torch', torch.__version__)"
+	PYTHONPATH=build/$@ $(BIN)/python -m pytest --quiet $(QUICK) $(ARGS)
+
+build/torch-%.stamp:
+	$(PYTHON) -m venv --clear build/pip-$*
+	build/pip-$*/bin/pip install --quiet --no-compile --upgrade --target build/torch-$* "$(TORCH_$*)"
+	touch $@
 
 # Needs GCC, and Debian's g++-aarch64-linux-gnu.
 native: .venv/dev.stamp build/sanitized.so build/arm.so

@@ -22,40 +22,6 @@ class Classifier(nn.Module):
         return self.head(self.gru(x)[1][0])
 
 
-class System(nn.Module):
-    def __init__(self, hidden: int = 32) -> None:
-        super().__init__()
-        self.gru, self.head = nn.GRU(4, hidden, batch_first=True), nn.Linear(hidden, 2)
-
-    def forward(self, x: Tensor) -> Tensor:
-        return self.head(self.gru(x)[0])
-
-
-def noiseless(_: Any) -> None:
-    """3,000 steps to imitate a smaller GRU with large weights, whose outputs have no noise."""
-    torch.manual_seed(5)
-    teacher = System(12).requires_grad_(False)
-    for weight in teacher.parameters():
-        weight *= 3
-    x = torch.randn(20_000, 16, 4)
-    y = teacher(x)
-
-    def batches(generator: torch.Generator) -> Iterator[Any]:
-        rows = torch.randint(19_000, (100, 32), generator=generator)
-        return zip(x[rows], y[rows], strict=True)
-
-    task = Task(
-        "noiseless",
-        model=System,
-        batches=batches,
-        validation=[(x[19_000:], y[19_000:])],
-        loss=lambda model, batch: F.mse_loss(model(batch[0]), batch[1]),
-        steps=3000,
-    )
-    for schedule in ("linear", "constant"):
-        print(compare(task, seeds=1, schedule=schedule), flush=True)
-
-
 def fitted(_: Any) -> None:
     """20,000 steps with no schedule on 256 sequences, a tenth of whose labels are noise."""
     generator = torch.Generator().manual_seed(0)
@@ -136,7 +102,7 @@ def final_loss(task: Task, build: Callable[[nn.Module], Any], decay: bool = Fals
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    cases = {case.__name__: case for case in (fitted, noiseless, wild, rates)}
+    cases = {case.__name__: case for case in (fitted, wild, rates)}
     parser.add_argument("case", choices=cases)
     parser.add_argument("--data", metavar="DIR")
     args = parser.parse_args()

@@ -29,6 +29,7 @@ struct Constants {  // `_update/equation.py` explains each.
   double first_warmth;
   double warm_steps;
   double decay;
+  double most_boost;
   double bounce;
   double patience;
   double row_damping;
@@ -77,7 +78,7 @@ struct Part {  // A block with its state, or a parameter that has no block.
   long long rows;     // Of each gate.
   long long columns;  // Without the bias.
   double rate_factor;
-  double shrinkage;
+  double decay_factor;
   double row_power;
 
   // For each entry.

@@ -167,11 +167,10 @@ FUNCTION void settle(const Part<T>& part, const Constants& c, index_t gate) {
   warmth = T(smaller(1, warmth + agreement * agreement + 1 / c.warm_steps));
   age += T(boldness * boldness / c.anneal_steps);
   inertia = T(smaller(larger(0, inertia - (cosine + c.bounce) / c.patience), log(c.patience)));
-  const double shortness = exp(-double(inertia));
   verdict.size = smaller(1, c.first_warmth + warmth) * larger(c.least_anneal, 1 / sqrt(1.0 + age));
-  verdict.fresh = larger((1 - part.weight->momentum) * shortness, 1 / steps);
+  verdict.fresh = larger((1 - part.weight->momentum) / exp(double(inertia)), 1 / steps);
   const double size = rate * verdict.size;
-  verdict.decay = part.shrinkage * c.decay * size * size / c.base_rate * shortness;
+  verdict.decay = c.decay * part.decay_factor * part.gain[gate] * size * size;
 }
 
 template <class T>
@@ -248,6 +247,7 @@ FUNCTION void rescale(const Part<T>& part, index_t gate) {
   follow(part.momentum_square[gate], sums.momentum_square, verdict.share);
   follow(part.direction_square[gate], sums.direction_square, verdict.share);
   const double before = part.momentum_square[gate], after = part.direction_square[gate];
+  verdict.decay *= sums.momentum_square / part.gradient_square[gate];
   verdict.stretch = after > 0 ? sqrt(before / after) : 0;
 }
 
@@ -276,7 +276,7 @@ FUNCTION void apply(const Part<T>& part, const Constants& c, Item item) {
   const T clip = T(verdict.clip), fresh = T(verdict.fresh), steps = part.steps[item.gate];
   const bool is_block = verdict.moves && !part.square;
   const double unit = is_block ? part.rate_factor * part.gain[item.gate] * verdict.size / verdict.rms : 0;
-  const Lanes<T> zero{}, one = zero + 1;
+  const Lanes<T> zero{}, one = zero + 1, most_boost = zero + T(c.most_boost);
   const T usual = T(sqrt(double(width(part))));
   Lanes<T> large{};  // With no large input, the units are the scales, and all decay is alike.
   if (is_block)
@@ -318,7 +318,11 @@ FUNCTION void apply(const Part<T>& part, const Constants& c, Item item) {
         const Lanes<T> units = scale > least ? scale : least;
         const Lanes<T> ahead = scale * (m + fresh * (clip * at(s.grad) - m));
         const Lanes<T> held = kept * w - size * units * ahead;
-        const Lanes<T> decayed = alike ? shrunk * w : kept * w / (1 + shrink * root(units / scale));
+        Lanes<T> decayed = shrunk * w;
+        if (!alike) {
+          const Lanes<T> boost = root(units / scale);
+          decayed = kept * w / (1 + shrink * (boost < most_boost ? boost : most_boost));
+        }
         const Lanes<T> free = decayed - along * units * at(whitened);
         at.put(s.weight, w == at(s.previous) ? held : m == 0 ? held : free), at.put(s.previous, w);
       });

@@ -54,8 +54,8 @@ class SharedMethods:
     def factors(self) -> dict[str, Factors]:
         """Return copies of the undamped running averages, by block name, such as ``gru.l0.Rh``.
 
-        ``A`` has the bias coordinate last. With several ranks, each holds its own estimate until
-        roots are taken or :meth:`flush` is called.
+        ``A`` has the bias coordinate last, and a diagonal factor is a vector. With several ranks,
+        each holds its own estimate until roots are taken or :meth:`flush` is called.
         """
         blocks = self._engine.blocks
         return {name: pair for block in blocks for name, pair in block.factors().items()}

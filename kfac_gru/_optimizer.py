@@ -41,15 +41,17 @@ class KFAC(SharedMethods, Optimizer):
         capturable: allow a step to be captured in a CUDA graph.
         recipe: ``"default"``, ``"natural"``, ``"lbann"`` or a :class:`Recipe`.
         params: parameters or groups, as for any optimizer; all of the model's by default.
-        exclude: modules, module paths or module types that get the Adam-style update.
+        exclude: modules, module paths or module types that get the Adam-style update, with all
+            inside them.
         capture: ``"auto"``, or the fastest GRU path to use: ``"gradients"``, ``"gates"`` or
             ``"recompute"``.
         kernels: whether native kernels run the recurrent layers, the statistics and the step.
         comm: an mpi4py communicator to average over.
         placement: which ranks take roots: ``"all"``, one for each ``"layer"``, or the ``"root"``.
         share_preconditioning: share out the products with the roots as well.
-        scaler: the ``GradScaler`` in use. The default recipe does not need it.
-        loss_terms: for a summed loss, the number of its terms. The default recipe does not need it.
+        scaler: the ``GradScaler``, if you call ``unscale_``. The default recipe does not need it.
+        loss_terms: for a summed loss, the number of its terms, or a function of the step that
+            gives it. The default recipe does not need it.
         **settings: fields of the recipe to change.
     """
 

@@ -83,7 +83,7 @@ def extension_file() -> str:
 
 
 # Tracing.
-_is_tracing = _function("torch._C._is_tracing", torch.jit.is_tracing)
+_is_tracing = _function("torch._C._is_tracing", torch.jit.is_tracing)  # type: ignore[attr-defined]
 _in_functorch = _function("torch._C._are_functorch_transforms_active")
 _HAS_EXPORT_FLAG = hasattr(torch.compiler, "_is_exporting_flag")
 

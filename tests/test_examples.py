@@ -62,6 +62,15 @@ def test_the_mpi_example_and_its_ddp_twin_agree():
     assert losses[0] < 4
 
 
+def test_the_first_steps_do_what_their_page_says(capsys):
+    page = (ROOT / "docs/first-steps.md").read_text(encoding="utf-8")
+    program, table = re.findall(r"```\w+\n(.*?)```", page, re.DOTALL)
+    exec(program, {})
+    loss, *lines = (line.split() for line in capsys.readouterr().out.splitlines())
+    assert float(loss[1]) < 0.01
+    assert all(line.split() in lines for line in table.splitlines())
+
+
 @pytest.mark.parametrize("module", ["_optimizer", "_settings", "_capture.fused", "nn._layers"])
 def test_docstrings(module):
     result = doctest.testmod(import_module(f"kfac_gru.{module}"))

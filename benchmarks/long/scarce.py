@@ -14,7 +14,8 @@ from kfac_gru.compare import Task
 from . import corpus
 from .models import EveryStep
 
-_HOURS, _HELD_OUT, _LENGTH, _AHEAD, _BATCH, _CHANNELS = 4000, 2000, 24, 12, 32, 7
+_HOURS, _HELD_OUT, _STRETCH = 4000, 2000, 250
+_LENGTH, _AHEAD, _BATCH, _CHANNELS = 24, 12, 32, 7
 
 
 def _pair(windows: Tensor) -> tuple[Tensor, Tensor]:
@@ -26,8 +27,11 @@ def task(data: Path) -> Task:
     file = io.BytesIO(corpus.read(data, corpus.READINGS))
     columns = range(1, 1 + _CHANNELS)
     series = torch.from_numpy(np.loadtxt(file, "f4", delimiter=",", skiprows=1, usecols=columns))
-    series = series[: _HOURS + _HELD_OUT] / series[:_HOURS].std(0)
-    train, held_out = (part.unfold(0, _LENGTH + _AHEAD, 1).mT for part in series.split(_HOURS))
+    stretches = (series / series.std(0))[: _HOURS + _HELD_OUT].view(-1, _STRETCH, _CHANNELS)
+    windows = stretches.unfold(1, _LENGTH + _AHEAD, 1).mT
+    # Every third stretch is held out, so that both parts have the same seasons.
+    is_held_out = torch.arange(len(windows)) % 3 == 1
+    train, held_out = windows[~is_held_out].flatten(0, 1), windows[is_held_out].flatten(0, 1)
 
     def batches(generator: Generator) -> Iterator[tuple[Tensor, Tensor]]:
         return (_pair(train[rows]) for rows in corpus.shuffled(len(train), _BATCH, generator))
@@ -39,5 +43,5 @@ def task(data: Path) -> Task:
         validation=[_pair(held_out)],
         loss=lambda model, pair: F.mse_loss(model(pair[0])[:, -1], pair[1]),
         steps=1500,
-        version="1",
+        version="2",
     )

@@ -55,6 +55,8 @@ def fold(
             continue
         site.pending, site.load = False, round(recipe._needs.load(rows, repeated))
         site.is_head = leads > 0 if complete else site.is_head
+        for factor in site.factors.values():
+            _forget_if_wild(factor, levels[factor] / rows, live)
         for factor in site.moments:
             # With relative factors each step counts alike, whatever the scale of its loss.
             relative = factor in outputs and recipe._needs.relative
@@ -63,6 +65,15 @@ def fold(
             alike.setdefault(kind, {})[factor] = divisor / group.size
     for (_, relative), divisors in alike.items():
         _blend(divisors, levels, relative, recipe.factor_decay, live)
+
+
+def _forget_if_wild(factor: Factor, level: Tensor, live: Flag) -> None:
+    """Start anew where an average dwarfs the new rows, as after a whole batch of outliers."""
+    if factor.absolute is not None and factor.wild is not None:
+        average, seen = factor.running(level)
+        is_kept = ~(diagonal(average).mean(1) * live > factor.wild**2 * level)
+        seen &= is_kept
+        factor.absolute.running(level)[1].logical_and_(is_kept)
 
 
 def _blend(

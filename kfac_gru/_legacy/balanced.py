@@ -28,7 +28,7 @@ class BalancedNeeds(Needs):
         return rows - repeated
 
 
-NEEDS = BalancedNeeds()
+NEEDS: Needs = BalancedNeeds()
 CAPTURABLE = True
 FAULTS = (
     "predicts rare labels far too seldom, stalls on an input that is much larger than the others, "

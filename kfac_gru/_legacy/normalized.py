@@ -12,6 +12,7 @@ from torch import Tensor
 from .._curvature.block import Block
 from .._curvature.products import Matrices
 from .._guard import Flag
+from .._settings import Needs
 from .._update.descent import FIRST_DEFAULTS, adam_shapes
 from .._update.rule import Shapes, State, Step, at_gradient_norm, buffer, gate_norms
 from .fitted import (
@@ -26,7 +27,7 @@ from .fitted import (
     table_scale,
 )
 
-NEEDS = Relative()
+NEEDS: Needs = Relative()
 CAPTURABLE = False
 DEFAULTS = FIRST_DEFAULTS
 IGNORED: tuple[str, ...] = ("kl_clip", "pi_damping", "shrinkage")

@@ -6,6 +6,7 @@
 import math
 
 from .._curvature.block import Block
+from .._settings import Needs
 from .._update.descent import FIRST_DEFAULTS
 from . import balanced
 from .paced import directions as directions
@@ -17,7 +18,7 @@ class TemperedNeeds(balanced.BalancedNeeds):
     knee = 3.0
 
 
-NEEDS = TemperedNeeds()
+NEEDS: Needs = TemperedNeeds()
 CAPTURABLE, IGNORED = balanced.CAPTURABLE, balanced.IGNORED
 DEFAULTS = FIRST_DEFAULTS | {"momentum": 0.8, "gradient_damping": 0.1}
 CONSTANTS = balanced.CONSTANTS._replace(bounce=math.inf, decay=0.15, decay_tapers=False)

@@ -24,7 +24,7 @@ class WhitenedNeeds(Needs):
         return weight == "pruned"
 
 
-NEEDS = WhitenedNeeds()
+NEEDS: Needs = WhitenedNeeds()
 CAPTURABLE, DEFAULTS, IGNORED = tempered.CAPTURABLE, tempered.DEFAULTS, tempered.IGNORED
 _CONSTANTS = tempered.CONSTANTS._replace(first_pace=0.1, decay_fades=False)
 

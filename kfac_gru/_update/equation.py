@@ -23,11 +23,13 @@ class Constants(NamedTuple):
     anneal_steps: float = math.inf
     least_anneal: float = 0.1
     #: The first step's share of the full size...
-    first_warmth: float = 0.25
+    first_warmth: float = 0.15
     #: ...which is reached within this many steps, even if gradients never agree.
-    warm_steps: float = 1000
+    warm_steps: float = 400
     #: Weights decay by this times the square of the step, as fast as a random walk would grow them.
-    decay: float = 0.5
+    decay: float = 24
+    #: The most by which a weight that is too large for its input decays faster.
+    most_boost: float = 10
     #: Noise gives gradient and momentum a cosine near -0.1, and overshooting one near -0.7.
     bounce: float = 0.2
     #: The momentum's memory follows that cosine over so many steps, and grows so much at most.
@@ -78,12 +80,13 @@ class Given:
 
     Attributes:
         scales: for each column, what brings its input to the others' size.
-        gain: for each gate, the size of a step.
+        gain, decay: for each gate, the sizes of a step and of its decay.
         whiten: multiplies by the roots, but for a diagonal left one, whose power is ``row_power``.
     """
 
     scales: Tensor
     gain: Tensor
+    decay: Tensor
     whiten: Callable[[Tensor], Tensor]
     row_power: float
     rate: Tensor
@@ -104,7 +107,6 @@ def block_step(w: Tensor, g: Tensor, s: Memory, k: Given, c: Constants) -> tuple
     s.inertia.sub_(moves * (cosine + c.bounce) / c.patience).clamp_(0, math.log(c.patience))
     size = (c.first_warmth + s.warmth).clamp(max=1) * (1 + s.age).rsqrt().clamp(min=c.least_anneal)
     fresh = torch.maximum((1 - k.beta) / s.inertia.exp(), 1 / s.steps)
-    decay = c.decay * (k.rate * size) ** 2 / c.base_rate / s.inertia.exp()
 
     # Nesterov's momentum goes through the roots, but for entries that something else holds still.
     m = _unless_stale(s.momentum.lerp(g, fresh), g, w, c.stale * rms / k.scales)
@@ -113,6 +115,7 @@ def block_step(w: Tensor, g: Tensor, s: Memory, k: Given, c: Constants) -> tuple
     free = active & (w != s.previous) & (m != 0)
     s.previous.copy_(w.where(active, s.previous))
     direction = k.whiten(ahead.where(free, 0))
+    decay = c.decay * k.decay * (k.rate * size) ** 2 * _square(ahead.where(free, 0)) / s.gradient_square
     if s.row_square is not None:
         root, gap = _rows(s, (g * k.scales / rms).square().mean(2, True), active, share, k, c)
         direction, decay = direction * root, decay * gap
@@ -124,7 +127,7 @@ def block_step(w: Tensor, g: Tensor, s: Memory, k: Given, c: Constants) -> tuple
     # shrunk, their steps keep up with their size, and they decay faster.
     units = k.scales.maximum((math.sqrt(w.shape[2]) * w.abs()).clamp(max=1))
     change = k.gain * size * units * direction.where(free, ahead) / rms
-    return change.where(active, 0), (decay * (units / k.scales).sqrt()).where(free, 0)
+    return change.where(active, 0), (decay * (units / k.scales).sqrt().clamp(max=c.most_boost)).where(free, 0)
 
 
 def adam_step(w: Tensor, g: Tensor, s: dict[str, Tensor], beta: float, c: Constants) -> Tensor:

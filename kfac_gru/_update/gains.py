@@ -9,19 +9,24 @@ from .._curvature.factor import diagonal
 from .._curvature.units import input_scales
 
 #: Later layers amplify what a hidden one changes, and nothing amplifies a head.
-REACH = {"head": 38.0, "state": 19.0, "hidden": 12.0}
+REACH = {"head": 60.0, "state": 30.0, "hidden": 20.0}
 #: A sigmoid passes on less of a change than a tanh does. A GRU's reset gate then meets a tanh too.
-GATE_REACH = {"r": 3.0, "i": 1.4, "f": 1.4, "o": 1.4}
+GATE_REACH = {"r": 3.5, "i": 1.2, "f": 1.2, "o": 1.2}
 #: The gradient of fewer rows is noisier, and gets smaller steps.
-ENOUGH_ROWS = 2048
+ENOUGH_ROWS = 8192
 #: Added to each input's mean square. Without it, a model that shrinks a layer's inputs to escape
 #: the noise of its steps would only get larger steps.
 LEAST_SQUARE = 0.1
 
 
+def input_count(block: Block) -> int:
+    """Count the inputs that act at once."""
+    return 1 if block.kind == "embedding" else block.shape[2]
+
+
 def first_gain(block: Block) -> float:
     """Return the gain of a block that has no factors yet."""
-    return REACH["hidden"] / 2 / math.sqrt(1 if block.kind == "embedding" else block.shape[2])
+    return REACH["hidden"] / 2 / math.sqrt(input_count(block))
 
 
 def set_gains(trained: list[Site], _: list[Site]) -> None:

@@ -58,7 +58,7 @@ class NativeParts:
             self._multiply = partial(_multiply_in_place, matrices)
             work = {block: _work(own, own) for block, own in matrices.items()}
         layouts = [
-            Layout(p.parameters, _fields(p, step) | (work[p.block] if p.block else {}))
+            Layout(p.parameters, _fields(p) | (work[p.block] if p.block else {}))
             for p in parts
         ]
         self._native = NativeStep(layouts, constants._asdict(), like)
@@ -72,12 +72,12 @@ class NativeParts:
         self._native.run(step.checked.live, self._multiply and partial(self._multiply, step))
 
 
-def _fields(part: Part, step: Step) -> Fields:
+def _fields(part: Part) -> Fields:
     fields: Fields = dict(zip(("gates", "rows", "columns"), part.shape, strict=True))
     fields |= {"rate_factor": part.rate_factor, **part.saved[0]}
     if part.block is not None:
         fields["scales"], fields["gain"] = part.scales_and_gain()
-        fields |= {"row_power": part.row_power, "shrinkage": step.recipe.shrinkage}
+        fields |= {"row_power": part.row_power, "decay_factor": part.decay_factor}
         fields |= {f"bias_{n}": tensor for saved in part.saved[1:] for n, tensor in saved.items()}
     return fields
 

@@ -1,5 +1,6 @@
 """Divide the trained parameters into parts that are stepped as one, and find their state."""
 
+import math
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -8,7 +9,7 @@ from torch import Tensor
 
 from .._curvature.block import Block
 from .._guard import real_type
-from .gains import first_gain
+from .gains import first_gain, input_count
 from .rule import Shapes, State, Step, owners
 
 ENTRY_STATE = ("momentum", "previous")
@@ -47,6 +48,7 @@ class Part:
     Attributes:
         saved: the state of each of ``parameters``.
         rate_factor: multiplies its steps.
+        decay_factor: multiplies its gain, to give the size of its decay.
         row_power: that of a diagonal left root.
         is_sparse: whether its gradients name their rows.
     """
@@ -55,6 +57,7 @@ class Part:
     parameters: list[Tensor]
     saved: list[dict[str, Tensor]]
     rate_factor: float
+    decay_factor: float = 0.0
     row_power: float = 0.0
     is_sparse: bool = False
 
@@ -113,7 +116,8 @@ def divide(step: Step, state: State, parameters: list[Tensor], sparse: set[Tenso
             saved = [_saved(state[p] if p in step.groups else {}, p, block) for p in own]
             factor = recipe.recurrent_rate if block.kind == "recurrent" else 1.0
             power = recipe.input_power if block.kind == "embedding" else recipe.gradient_power
-            part = Part(block, own, saved, factor, power)
+            decay = recipe.shrinkage * math.sqrt(input_count(block))
+            part = Part(block, own, saved, factor, decay, power)
         else:
             continue
         is_table = weight.dim() == 2 and (block is None or block.kind == "embedding")

@@ -58,8 +58,11 @@ def _step_whole(part: Part, inputs: list[Input], step: Step, c: Constants) -> No
     if (block := part.block) is None:
         change, decay = adam_step(w, g, state, group["momentum"], c), torch.zeros_like(w)
     else:
+        scales, gain = part.scales_and_gain()
         given = Given(
-            *part.scales_and_gain(),
+            scales,
+            gain,
+            decay=gain * part.decay_factor,
             whiten=lambda m: block.precondition(
                 m, step.recipe.precondition_bias, not block.goes_by_rows
             ),
@@ -68,7 +71,6 @@ def _step_whole(part: Part, inputs: list[Input], step: Step, c: Constants) -> No
             beta=group["momentum"],
         )
         change, decay = block_step(w, g, Memory(**state), given, c)
-        decay = decay * step.recipe.shrinkage
         decay[..., columns:] = 0  # A bias does not decay.
 
     spans = slice(columns), slice(columns, None)

@@ -29,7 +29,7 @@ class StandardNeeds(Needs):
         return rows - repeated
 
 
-NEEDS = StandardNeeds()
+NEEDS: Needs = StandardNeeds()
 CAPTURABLE = True
 DEFAULTS: dict[str, Schedule] = {
     "momentum": 0.85,
