@@ -77,7 +77,7 @@ class Settings:
     kl_clip: float | None = None
     recurrent_rate: float = 1.0
     fallback_rate: float = 1.0
-    anneal_steps: int | None = 150
+    anneal_steps: int | None = BY_RULE
     shrinkage: float = 1.0
 
     input_damping: Schedule = BY_RULE

@@ -20,10 +20,10 @@ class Gate:
     def __init__(self, like):
         self.mean = torch.zeros_like(like)
         self.steps = self.gradient = self.before = self.after = 0
-        self.warmth, self.age, self.memory = 0.25, 0, 1
+        self.warmth, self.age, self.memory = FIRST_SIZE, 0, 1
 
     def step(self, grad, scales, a, g, rate):
-        """Return the step for a gain and a rate of one, and the decay."""
+        """Return the step and the decay, for a gain of one."""
         self.steps += 1
         grad, self.mean = grad * scales, self.mean * scales
         if self.steps > 1:
@@ -31,23 +31,25 @@ class Gate:
                 1, 2 * (min(self.steps, 100) * self.gradient) ** 0.5 / float(grad.norm())
             )
         cosine = float(torch.cosine_similarity(grad.flatten(), self.mean.flatten(), 0, 1e-99))
-        self.warmth = min(1, self.warmth + max(0, cosine) ** 2 + 0.001)
+        self.warmth = min(1, self.warmth + max(0, cosine) ** 2 + 1 / 400)
         self.age += min(1, rate / 0.01) ** 2 / 2
         self.memory = min(20, max(1, self.memory * math.exp(-(cosine + 0.2) / 20)))
-        size = self.warmth * max(0.1, (1 + self.age) ** -0.5)
-        fresh, share = max(0.15 / self.memory, 1 / self.steps), 1 / min(self.steps, 100)
+        size = rate * self.warmth * max(0.1, (1 + self.age) ** -0.5)
+        fresh, share = max(FRESH / self.memory, 1 / self.steps), 1 / min(self.steps, 100)
         self.mean = self.mean + fresh * (grad - self.mean)
         ahead = self.mean + fresh * (grad - self.mean)
         self.mean = self.mean / scales
-        whitened = whitener(g, 0.1) @ ahead @ whitener(a, 0.03)
+        whitened = whitener(g, DAMPING_G) @ ahead @ whitener(a, DAMPING_A)
         self.gradient += share * (float(grad.square().sum()) - self.gradient)
         self.before += share * (float(ahead.square().sum()) - self.before)
         self.after += share * (float(whitened.square().sum()) - self.after)
         stretch, rms = (self.before / self.after) ** 0.5, (self.gradient / grad.numel()) ** 0.5
-        return size * stretch * whitened / rms, DECAY * (rate * size) ** 2 / 0.01 / self.memory
+        decay = DECAY * len(a) ** 0.5 * size**2 * float(ahead.square().sum()) / self.gradient
+        return size * stretch * whitened / rms, decay
 
 
-DECAY = 0.5
+FIRST_SIZE, FRESH, DECAY, DAMPING_A, DAMPING_G = 0.15, 0.15, 24, 0.03, 0.1
+REACH = {"head": 60, "R": 30, "W": 20, "r": 3.5, "i": 1.2}
 
 
 @pytest.mark.parametrize("kernels", [True, False])
@@ -67,7 +69,7 @@ def test_it_follows_its_description(kernels):
     x, dy = torch.randn(5, 6, 3).double().sign() * 0.9, torch.randn(5, 6, 2).double()
     gates, memories = {name: Gate(m) for name, m in matrices(torch.detach).items()}, []
     # A reversal, a spike and a lull, then a gradient that bounces for long, and a steady one.
-    for step, scale in enumerate([1, -1, 100, 1, 0.01, *[-9, 9] * 60, *[1] * 170]):
+    for step, scale in enumerate([1, -1.5, 100, 1, 0.01, *[-9, 9] * 60, *[1] * 170]):
         rate = optimizer.param_groups[0]["lr"] = 0.001 if step < 130 else 0.012
         head(gru(x)[0]).backward(dy * scale)
         before, grads = matrices(torch.detach), matrices(lambda p: p.grad)
@@ -79,12 +81,12 @@ def test_it_follows_its_description(kernels):
             scales = optimizer.state[weights[kind]]["scales"][0, 0]
             assert (scales >= 1).all()
             a = a * scales * scales[:, None]
-            reach = {"head": 38, "R": 19, "W": 12}[kind] * {"r": 3, "i": 1.4}.get(name[-1], 1)
-            gain = reach * (30 / 2048) ** (1 / 3) / (a.trace() + 0.1 * len(a)) ** 0.5
+            reach = REACH[kind] * REACH.get(name[-1], 1)
+            gain = reach * (30 / 8192) ** (1 / 3) / (a.trace() + 0.1 * len(a)) ** 0.5
             change, decay = gates[name].step(grads[name], scales, a, g, rate)
             expected = before[name].clone()
-            expected[:, :-1] /= 1 + decay
-            expected -= rate * gain * change * scales
+            expected[:, :-1] /= 1 + gain * decay
+            expected -= gain * change * scales
             moved = matrices(torch.detach)[name]
             assert_near(moved - before[name], expected - before[name], 1e-8, name)
         memories.append(gates["head"].memory)
@@ -104,7 +106,7 @@ def test_noise_alone_brings_full_steps_only_slowly():
             optimizer.zero_grad()
         return optimizer.state[layer.weight]["warmth"]
 
-    assert warmth(0) < 0.15
+    assert warmth(0) < 0.2
     assert warmth(1) == 1
 
 

@@ -1,7 +1,6 @@
 """The ``"balanced"`` update: whitened momentum, sized by its effect on each layer's output.
 
-``docs/older-rules.md`` gives the rule. Checkpoints of format 5 resume with these constants, so
-they cannot change.
+Checkpoints of format 5 resume with these constants, so they cannot change.
 """
 
 import math
@@ -36,6 +35,7 @@ FAULTS = (
 )
 DEFAULTS: dict[str, Schedule] = {
     "momentum": 0.85,
+    "anneal_steps": 150,
     "input_damping": 0.03,
     "gradient_damping": 0.1,
     # A prime, so that a loop which takes turns between tasks is sampled in each of them.

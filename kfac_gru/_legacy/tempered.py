@@ -1,6 +1,6 @@
 """The ``"tempered"`` update, frozen for the checkpoints of format 4.
 
-``docs/older-rules.md`` says how it differs from ``"balanced"``.
+Checkpoints of format 4 resume with these constants, so they cannot change.
 """
 
 import math

@@ -1,6 +1,6 @@
 """The ``"whitened"`` update, frozen for the checkpoints of format 3.
 
-``docs/older-rules.md`` says how it differs from ``"tempered"``.
+Checkpoints of format 3 resume with these constants, so they cannot change.
 """
 
 import math

@@ -13,6 +13,7 @@ from .rule import Shapes, State, Step, buffer, unless_pruned
 #: Programs that name one of the rules which descend here count on these values.
 FIRST_DEFAULTS: dict[str, Schedule] = {
     "momentum": 0.78,
+    "anneal_steps": 150,
     "input_damping": 0.01,
     "gradient_damping": 0.01,
     "factor_interval": Ramp(1, 13, 48),

@@ -114,20 +114,20 @@ def block_step(w: Tensor, g: Tensor, s: Memory, k: Given, c: Constants) -> tuple
     ahead = m.lerp(g, fresh) * k.scales
     free = active & (w != s.previous) & (m != 0)
     s.previous.copy_(w.where(active, s.previous))
-    direction = k.whiten(ahead.where(free, 0))
-    decay = c.decay * k.decay * (k.rate * size) ** 2 * _square(ahead.where(free, 0)) / s.gradient_square
+    direction, square = k.whiten(ahead.where(free, 0)), _square(ahead.where(free, 0))
+    decay = c.decay * k.decay * (k.rate * size) ** 2 * square / s.gradient_square
     if s.row_square is not None:
         root, gap = _rows(s, (g * k.scales / rms).square().mean(2, True), active, share, k, c)
         direction, decay = direction * root, decay * gap
-    s.momentum_square.lerp_(_square(ahead.where(free, 0)), share)
     s.direction_square.lerp_(_square(direction.where(active, 0)), share)
-    direction = direction * (s.momentum_square / s.direction_square).nan_to_num(0).sqrt()
+    direction = direction * (s.momentum_square.lerp_(square, share) / s.direction_square).sqrt()
 
     # Back to the weights' units. A large input's weights start far too large: until they have
     # shrunk, their steps keep up with their size, and they decay faster.
     units = k.scales.maximum((math.sqrt(w.shape[2]) * w.abs()).clamp(max=1))
-    change = k.gain * size * units * direction.where(free, ahead) / rms
-    return change.where(active, 0), (decay * (units / k.scales).sqrt().clamp(max=c.most_boost)).where(free, 0)
+    change = k.gain * size * units * direction.nan_to_num(0).where(free, ahead) / rms
+    decay = decay * (units / k.scales).sqrt().clamp(max=c.most_boost)
+    return change.where(active, 0), decay.where(free, 0)
 
 
 def adam_step(w: Tensor, g: Tensor, s: dict[str, Tensor], beta: float, c: Constants) -> Tensor:

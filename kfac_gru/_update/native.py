@@ -58,8 +58,7 @@ class NativeParts:
             self._multiply = partial(_multiply_in_place, matrices)
             work = {block: _work(own, own) for block, own in matrices.items()}
         layouts = [
-            Layout(p.parameters, _fields(p) | (work[p.block] if p.block else {}))
-            for p in parts
+            Layout(p.parameters, _fields(p) | (work[p.block] if p.block else {})) for p in parts
         ]
         self._native = NativeStep(layouts, constants._asdict(), like)
 

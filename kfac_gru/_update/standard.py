@@ -33,6 +33,7 @@ NEEDS: Needs = StandardNeeds()
 CAPTURABLE = True
 DEFAULTS: dict[str, Schedule] = {
     "momentum": 0.85,
+    "anneal_steps": 400,
     "input_damping": 0.03,
     "gradient_damping": 0.1,
     # A prime, so that a loop which takes turns between tasks is sampled in each of them.

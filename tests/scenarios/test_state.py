@@ -66,6 +66,44 @@ def test_every_released_format_loads_whole_and_resumes(recipe, version):
     torch.testing.assert_close(model.state_dict(), stored["model at step 30"], rtol=0, atol=1e-8)
 
 
+def released_balanced():
+    stored = torch.load(Path(__file__).parents[1] / "data/checkpoint-v5.pt")["default"]
+    model = new_model()
+    model.load_state_dict(stored["model"])
+    return model, stored["optimizer"]
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_balanced_checkpoint_warns_unless_that_rule_was_asked_for():
+    model, state = released_balanced()
+    KFAC(model, update="balanced").load_state_dict(state)
+    with pytest.warns(match=r"'balanced', which predicts rare labels.*upgrade\(\)") as caught:
+        KFAC(model).load_state_dict(state)
+    assert len(caught) == 1
+
+
+def test_upgrade_carries_a_run_over_to_the_default_rule():
+    model, state = released_balanced()
+    optimizer = KFAC(model, update="balanced")
+    optimizer.load_state_dict(state)
+    optimizer.upgrade()
+    assert optimizer.recipe == KFAC(new_model()).recipe
+    assert "steps: 13," in optimizer.summary()
+    age = optimizer.state[model.head.weight]["age"]
+    assert float(age) == pytest.approx(13 / optimizer.recipe.anneal_steps)
+    assert loops.score(run(model, optimizer, range(13, 120))) < 0.3
+
+
+def test_upgrade_keeps_the_users_own_settings():
+    optimizer = KFAC(new_model(), 0.003, update="tempered", input_damping=0.5)
+    optimizer.upgrade()
+    assert optimizer.recipe == KFAC(new_model(), input_damping=0.5).recipe
+    assert optimizer.param_groups[0]["lr"] == 0.003
+    assert optimizer.param_groups[0]["momentum"] == optimizer.recipe.momentum
+    with pytest.raises(ValueError, match="no older default"):
+        KFAC(new_model(), recipe="natural").upgrade()
+
+
 def test_a_function_in_the_recipe_must_be_given_again():
     def damping(step):
         return 1 / (1 + step)
@@ -116,7 +154,7 @@ FOREIGN = {
     "incomplete: it has no 'G_root' for gru.weight_ih_l0": edited("G_root", None),
     "incomplete: it has no 'momentum'": edited("momentum", None),
     r"'A' of gru.weight_ih_l0 has the shape \[1, 4, 5\]": edited("A", lambda a: a[:, 1:]),
-    r"'visited' of gru.weight_ih_l0 has the shape \[2\]": edited("visited", lambda v: v[:2]),
+    r"'steps' of gru.weight_ih_l0 has the shape \[2, 1, 1\]": edited("steps", lambda v: v[:2]),
     "'G' of gru.weight_ih_l0 holds NaN": edited("G", lambda g: g * torch.nan),
     "'momentum' of gru.weight_ih_l0 holds NaN or infinity": edited("momentum", lambda m: m / 0),
     "impossible rank": edited("status", lambda status: status + 99),
