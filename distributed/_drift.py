@@ -18,6 +18,13 @@ def _fingerprints(tensors: Sequence[Tensor]) -> Tensor:
     return torch.stack([torch.stack([t.norm(), t.sum()]).to(tensors[0].device) for t in wide])
 
 
+def identity(parameter: Tensor, with_gradient: bool) -> list[object]:
+    """Return what is equal on all ranks for a parameter that they keep equal."""
+    grad = parameter.grad if with_gradient else None
+    tensors = [parameter] if grad is None else [parameter, grad.to_dense()]
+    return [tuple(parameter.shape), _fingerprints(tensors).nan_to_num().tolist()]
+
+
 def require_same_weights(group: Communicator, weights: dict[str, Tensor]) -> None:
     """Raise on every rank if any rank's weights differ from those of rank 0. Collective."""
     ours = _fingerprints(list(weights.values()))

@@ -10,6 +10,7 @@ from torch.overrides import handle_torch_function, has_torch_function
 from . import _cell
 from ._cell import Cell, Weights
 from .cpu import sweep as native
+from .cpu.loop import Loop
 
 
 class Pass(NamedTuple):
@@ -23,13 +24,14 @@ class Pass(NamedTuple):
     reverse: bool
     fused: bool = False
     observers: tuple[native.Observer, ...] = ()
+    loop: Loop | None = None
 
 
 def run_direction(call: Pass) -> tuple[Tensor, ...]:
     """Return the outputs and the final states. A torch function mode can stand in for this."""
     if has_torch_function((call.x,)):
         return handle_torch_function(run_direction, (call.x,), call)
-    return native.sweep(*call[:6], call.observers) if call.fused else _cell.sweep(*call[:6])
+    return native.sweep(*call[:6], *call[7:]) if call.fused else _cell.sweep(*call[:6])
 
 
 #: From a layer's input, initial states and flat weights to its outputs and final states.

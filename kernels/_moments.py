@@ -9,7 +9,7 @@ from ctypes import c_double, c_int64
 import torch
 from torch import Tensor
 
-from ._memory import address
+from ._memory import address, require_backed
 from ._records import record
 from .cpu import library
 
@@ -56,6 +56,7 @@ def add(
     ):
         _add_natively(sums, absolute, parts, chosen, bias, weight, wild or 0)
         return
+    require_backed(parts, "a layer's input or gradient")
     parts = [part if chosen is None else part[chosen] for part in parts]
     rows = flush_tiny((torch.cat(parts, 1) if len(parts) > 1 else parts[0]).to(sums))
     if bias:

@@ -7,6 +7,7 @@ That takes about 0.1 s, and happens only when an optimizer is given parameters t
 import gc
 from collections.abc import Iterable
 
+import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
@@ -19,6 +20,13 @@ def _live_modules() -> list[nn.Module]:
     # Not isinstance: it would wake lazy objects and dead proxies.
     found = [item for item in gc.get_objects() if issubclass(type(item), nn.Module)]
     return [module for module in found if _torch.is_built(module)]
+
+
+def has_forward(module: nn.Module) -> bool:
+    """Tell whether a module can be called, as a list of parameters cannot."""
+    return (
+        isinstance(module, torch.jit.ScriptModule) or type(module).forward is not nn.Module.forward
+    )
 
 
 def find_models(parameters: Iterable[Tensor]) -> list[nn.Module]:
@@ -43,9 +51,13 @@ def find_models(parameters: Iterable[Tensor]) -> list[nn.Module]:
                     below[module].add(claim)
                     pending += parents.get(id(module), [])
 
+    def size(module: nn.Module) -> tuple[bool, int]:
+        """A list of parameters counts as larger than the module that uses them."""
+        return isinstance(module, nn.ParameterList | nn.ParameterDict), len([*module.modules()])
+
     models = []
     while below:  # The order must not depend on addresses: all ranks have to find the same.
-        best = min(below, key=lambda m: (-len(below[m]), min(below[m])[0], len([*m.modules()])))
+        best = min(below, key=lambda m: (-len(below[m]), min(below[m])[0], size(m)))
         models.append(best)
         covered = below[best]
         below = {module: rest for module, all_ in below.items() if (rest := all_ - covered)}

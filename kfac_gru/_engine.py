@@ -1,15 +1,21 @@
 """The machinery under both ``KFAC`` and ``Preconditioner``: from a backward pass to fresh roots."""
 
+from collections import ChainMap
 from contextlib import AbstractContextManager
+from dataclasses import replace
 from typing import Any, cast
 
-from torch import Tensor
+from torch import Tensor, nn
 
+from ._capture.forms import Findings, Form
+from ._capture.override import Handler
 from ._capture.recorder import Recorder, in_graph_capture, plain_arithmetic
 from ._capture.watcher import Watcher
 from ._checks import require_choice, require_number
-from ._curvature.block import Block, Site
+from ._coverage import Coverage
+from ._curvature.block import Block
 from ._curvature.products import Products
+from ._curvature.site import Site
 from ._guard import Checked, Guard, unscale
 from ._plan import Plan, Scope
 from ._ranks import Ranks
@@ -27,6 +33,7 @@ class Engine:
         revision: counts the changes to the plan, the factors and the roots.
         graphed: whether a step has been captured in a CUDA graph, whose replays are not seen here.
         late: whether this step's plan may have come after its forward pass.
+        lost: the sites that have had a gradient but no rows, and whose layers are to be looked for.
         workspace: whatever the rule keeps between steps and can build again.
     """
 
@@ -45,13 +52,14 @@ class Engine:
         require_choice("kernels", kernels, (True, False))
         if not callable(loss_terms):
             require_number("loss_terms", loss_terms, above=True)
-        self.plan, self.ranks = Plan(scope), ranks
         self.recorder = Recorder(recipe, capture, kernels)
-        self.watcher, self.guard = Watcher(), Guard(kernels)
+        self.plan, self.ranks = Plan(scope, self.recorder.catalog), ranks
+        self.watcher, self.guard, self.coverage = Watcher(), Guard(kernels), Coverage()
         self.statistics, self.loss_terms = Statistics(ranks, scaler), loss_terms
         self.revision = 0
         self.graphed = self.late = False
         self.workspace: dict[str, Any] = {}
+        self.lost: list[Site] = []
         self._watched: list[Site] = []
 
     def __getstate__(self) -> dict[str, Any]:
@@ -75,19 +83,40 @@ class Engine:
 
     def adopt(self, plan: Plan, recipe: Recipe) -> None:
         """Go on with ``plan``, which was made for ``recipe``. :meth:`arm` must follow."""
-        self.plan, self.recorder.recipe = plan, recipe
+        self.plan, self.recorder.recipe, self.recorder.catalog = plan, recipe, plan.catalog
         self.recorder.sites, self.recorder.trained = plan.sites, set(plan.parameters)
         self.workspace, self.revision = {}, self.revision + 1
         self.watcher.fuse(plan.modules if self.recorder.kernels else ())
 
     def arm(self) -> None:
         """Watch all layers if this step gathers statistics, and else those that missed the last."""
-        recorder, sites = self.recorder, self.sites
-        if recorder.step < self.statistics.next_factors and not self.graphed:
+        recorder, plan, sites = self.recorder, self.plan, self.sites
+        plan.catalog.is_open = is_due = self._is_due(self.statistics.next_factors)
+        if not is_due:
             sites = [s for s in sites if s.pending and recorder.trained_weight(s) is not None]
         self._watched, wanted = sites, set(sites)
-        captures = self.plan.captures.items() if sites else ()
-        self.watcher.watch({m: c for m, c in captures if not wanted.isdisjoint(c.sites)})
+        captures = plan.captures.items() if sites else ()
+        handlers: dict[nn.Module, list[Handler]]
+        handlers = {m: [c] for m, c in captures if not wanted.isdisjoint(c.sites)}
+        elsewhere = plan.findings.forms.keys() | plan.findings.sought
+        if is_due or any(b.weight in elsewhere for site in sites for b in site.blocks):
+            handlers |= {m: [*handlers.get(m, ()), *own] for m, own in plan.seekers.items()}
+        self.watcher.watch(handlers)
+        self.watcher.repair()
+
+    def news(self) -> Findings | None:
+        """Return the plan's findings with the weights that any rank has just found. Collective."""
+        plan, catalog = self.plan, self.plan.catalog
+        if not catalog.is_open or in_graph_capture() or self.ranks.deserted():
+            return None
+        forms, local = {p: catalog.found[p][0] for p in catalog.new}, self.ranks.local
+        if self.group.size > 1 and any(p.dim() > 1 for p in {*catalog.free, *forms} - local):
+            named = {name: p for p, name in plan.names.items()}
+            own = {plan.names[p]: forms[p].stored(plan.names) for p in forms.keys() - local}
+            first = dict(ChainMap(*self.group.gather_objects(own)))
+            theirs = {name: stored for name, stored in first.items() if stored != own.get(name)}
+            forms |= {named[name]: Form.restored(stored, named) for name, stored in theirs.items()}
+        return replace(plan.findings, forms={**plan.findings.forms, **forms}) if forms else None
 
     def arithmetic(self) -> AbstractContextManager[None]:
         """Return the context for a step's arithmetic: no autograd, no autocast."""
@@ -109,6 +138,8 @@ class Engine:
             wait: skip a bad step here, and never leave it for the rule to mask.
         """
         try:
+            if self.plan.parameters[0].is_meta:
+                return None
             if (checked := self._gradients(scale, overflow, wait)) is None:
                 return None
             if in_graph_capture():
@@ -137,7 +168,11 @@ class Engine:
         wait = wait or self._is_due(self.statistics.next_roots) or first_rows or self.group.size > 1
         if self.group.owns_gradients:  # Under MPI the scaler may have seen this rank's alone.
             overflow = None
-        return self.guard.check(parameters, terms, scale, overflow, wait and not in_graph_capture())
+        checked = self.guard.check(
+            parameters, terms, scale, overflow, wait and not in_graph_capture()
+        )
+        is_good = checked is not None or all(parameter.grad is None for parameter in parameters)
+        return checked if self.ranks.all_agree(is_good) else None
 
     def _curvature(self, checked: Checked) -> None:
         """Update the factors and the roots, as far as they are due."""
@@ -147,13 +182,16 @@ class Engine:
             return
         if factors_due:
             statistics.start_round(self.plan, self.recipe, step)
-        new = [site for site in read if not site.load]
-        statistics.fold(read, self.recipe, checked, complete=factors_due)
-        if factors_due and not self.late:
-            statistics.warn_of_unseen([site for site in new if not site.load], checked.raw)
-        if roots_due or any(site.load for site in new):
-            trained = [s for s in self.sites if self.recorder.trained_weight(s) is not None]
-            statistics.take_roots(self.plan, trained, self.recipe, step)
+        new = {site for site in read if not site.load}
+        for sites, group in self.ranks.divide(read):
+            statistics.fold(sites, group, self.recipe, checked, complete=factors_due)
+        self.coverage.note_rows(read)
+        if factors_due and not self.late and not self.graphed:
+            self.lost = self.coverage.check(self.plan, read, checked.raw)
+        trained = [site for site in self.sites if self.recorder.trained_weight(site) is not None]
+        for sites, group in self.ranks.divide(trained):
+            if roots_due or any(site.load for site in new.intersection(sites)):
+                statistics.take_roots(self.plan, sites, group, self.recipe, step)
         self.revision += 1
 
     def _is_due(self, step: int) -> bool:
@@ -178,7 +216,7 @@ class Engine:
             revision=self.revision,
             checked=checked,
             every_block=self.blocks,
-            precondition=Products(self.sites, with_bias, group, ranks.placement),
+            precondition=Products(self.sites, with_bias, group, ranks.placement, ranks.local),
             groups=groups,
             kernels=self.recorder.kernels,
             workspace=self.workspace,

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from . import _torch
+from .kernels._memory import require_backed
 from .kernels._moments import native_norm
 
 Gradients = dict[Tensor, Tensor]
@@ -96,7 +97,9 @@ class Guard:
         If finding that out means a wait and ``wait`` is false, a bad step is masked instead.
         ``overflow`` is a ``GradScaler``'s verdict. Such steps are expected, and so not counted.
         """
-        grads = {p: _real(p.grad, terms) for p in parameters if p.grad is not None}
+        grads = {p: p.grad for p in parameters if p.grad is not None}
+        require_backed((*grads, *grads.values()), "a parameter or a gradient")
+        grads = {p: _real(grad, terms) for p, grad in grads.items()}
         checked = self._check(grads, wait, overflow) if grads else None
         if checked is not None:
             checked.loss_terms, checked.loss_scale = terms, scale

@@ -1,7 +1,9 @@
 """The methods that ``KFAC`` and ``Preconditioner`` have in common."""
 
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
+from dataclasses import replace
 from typing import Any
 
 from torch import nn
@@ -11,6 +13,7 @@ from ._curvature import averaging
 from ._curvature.block import Factors
 from ._engine import Engine
 from ._recipe import Recipe
+from ._state import layout
 from ._state.store import Store
 
 
@@ -30,7 +33,7 @@ class SharedMethods:
 
     def _join_wrapper(self) -> None:
         self._engine.recorder.has_ddp = True
-        self._store.synchronize()
+        self._store.synchronize(self.param_groups)
 
     def _pull(self) -> Engine:
         """Return the engine, once it follows the groups, their state and any DDP wrapper."""
@@ -40,6 +43,38 @@ class SharedMethods:
         if not engine.ranks.settled and engine.ranks.settle(self, engine.plan):  # type: ignore[arg-type]
             self._join_wrapper()
         return engine
+
+    def _pull_for_step(self) -> Engine:
+        """Do as :meth:`_pull` does, and give blocks to the weights just found. Collective."""
+        engine = self._pull()
+        if findings := engine.news():
+            self._store.replan(findings, self.state, self.param_groups, search=False)
+        return engine
+
+    def _push_after_step(self) -> None:
+        """Write the state, and look again for the layers whose rows have stopped coming."""
+        engine = self._engine
+        self._store.push(self.state, self.param_groups)
+        if engine.lost or engine.plan.is_rewired():
+            known, lost, engine.lost = engine.plan.findings, engine.lost, []
+            sought = known.sought | {block.weight for site in lost for block in site.blocks}
+            self._store.replan(replace(known, sought=sought), self.state, self.param_groups, True)
+
+    def _follow_model(self) -> None:
+        """Before a forward pass, catch up with other code's changes to the model's modules."""
+        engine = self._engine
+        if engine.plan.is_rewired() and engine.plan.fits(
+            [p for group in self.param_groups for p in group["params"]]
+        ):
+            self._store.pull(self.state, self.param_groups)
+            self._store.replan(engine.plan.findings, self.state, self.param_groups, search=False)
+        engine.watcher.repair()
+
+    def _exported(self, state: dict[Any, Any]) -> dict[Any, Any]:
+        """Copy the dictionaries of a state, which later steps would refill."""
+        # That package loads into the tensors of a new optimizer, which cannot know a root's rank.
+        copy = layout.padded if "torch.distributed.checkpoint" in sys.modules else dict
+        return {key: copy(own) if isinstance(own, dict) else own for key, own in state.items()}
 
     def _push_all(self) -> None:
         self._store.pull(self.state, self.param_groups)
@@ -78,7 +113,7 @@ class SharedMethods:
     def flush(self) -> None:
         """Give all ranks the same factors, so that any rank's checkpoint is whole. Collective."""
         engine = self._pull()
-        averaging.agree(engine.sites, engine.group)
+        averaging.agree([*filter(engine.ranks.is_shared, engine.sites)], engine.group)
 
     @contextmanager
     def curvature(self) -> Iterator[bool]:

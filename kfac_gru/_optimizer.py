@@ -1,6 +1,6 @@
 """The optimizer."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -9,6 +9,7 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import ParamsT
 
 from . import _torch
+from ._adam_keys import AdamKeys, first_beta
 from ._capture.recorder import in_graph_capture
 from ._checks import require_choice, require_number
 from ._engine import Engine
@@ -61,7 +62,7 @@ class KFAC(SharedMethods, Optimizer):
         self,
         model: nn.Module | ParamsT | None = None,
         lr: float | Tensor | None = None,
-        betas: tuple[float, float] | None = None,
+        betas: Sequence[float] | None = None,
         eps: float | None = None,
         weight_decay: float = 0.0,
         amsgrad: bool = False,
@@ -91,13 +92,14 @@ class KFAC(SharedMethods, Optimizer):
         if capturable and not recipe._rule.CAPTURABLE:
             raise ValueError(f"update={recipe.update!r} is not capturable: use the default recipe")
         if momentum is None:
-            momentum = recipe.momentum if betas is None else _first_beta(betas)
+            momentum = recipe.momentum if betas is None else first_beta(betas)
         defaults = {
             "lr": recipe.lr if lr is None else lr,
             "momentum": momentum,
             "weight_decay": weight_decay,
             "maximize": maximize,
         }
+        self._adam_keys = AdamKeys(betas, eps, amsgrad, capturable, foreach, fused)
         Optimizer.__init__(self, params, defaults)
         self._capturable = capturable
         engine = Engine(
@@ -115,9 +117,10 @@ class KFAC(SharedMethods, Optimizer):
         """Train more parameters. Layers added to the model since construction get blocks too."""
         if isinstance(param_group, dict):
             if "betas" in param_group:
-                param_group.setdefault("momentum", _first_beta(param_group["betas"]))
+                param_group.setdefault("momentum", first_beta(param_group["betas"]))
             _check_group(self.defaults | param_group)
         super().add_param_group(param_group)
+        self._adam_keys.reconcile(self.param_groups)
         if hasattr(self, "_engine"):
             try:
                 self._store.pull(self.state, self.param_groups)
@@ -125,13 +128,15 @@ class KFAC(SharedMethods, Optimizer):
                 self.param_groups.pop()
                 raise
 
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Take one step, unless a gradient is not finite. Collective."""
         loss = None
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
-        engine = self._pull()
+        self._adam_keys.reconcile(self.param_groups)
+        engine = self._pull_for_step()
         if in_graph_capture() and not (self._capturable and engine.workspace):
             raise RuntimeError(
                 "to capture a step in a CUDA graph, write KFAC(model, capturable=True) and take "
@@ -147,7 +152,7 @@ class KFAC(SharedMethods, Optimizer):
                     grads |= {p: -grads[p] for p in climbing & grads.keys()}
                     self.recipe._rule.step(step, self.state)
         finally:
-            self._store.push(self.state, self.param_groups)
+            self._push_after_step()
         return loss
 
     def zero_grad(self, set_to_none: bool = True) -> None:
@@ -155,13 +160,14 @@ class KFAC(SharedMethods, Optimizer):
         super().zero_grad(set_to_none)
         self._engine.recorder.gradients_cleared()
         self._engine.ranks.share = None
+        self._follow_model()
 
     def state_dict(self) -> dict[str, Any]:
         """Return ``state`` and ``param_groups``, which hold all that a run needs to resume."""
+        self._adam_keys.reconcile(self.param_groups)
         self._push_all()
         saved = super().state_dict()
-        # torch hands out its own dictionaries, which later steps would refill.
-        return saved | {"state": {key: dict(entry) for key, entry in saved["state"].items()}}
+        return saved | {"state": self._exported(saved["state"])}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Resume from ``state_dict``, with its recipe. One that does not fit changes nothing."""
@@ -179,6 +185,7 @@ class KFAC(SharedMethods, Optimizer):
 
         def apply(_: Optimizer) -> None:
             prepared[0](self.state, self.param_groups)
+            self._adam_keys.reconcile(self.param_groups)
 
         with (
             self.register_load_state_dict_pre_hook(check),
@@ -205,7 +212,9 @@ class KFAC(SharedMethods, Optimizer):
                 standard.set_age(self.state[parameter], engine.recorder.step, rate, self.recipe)
 
     def __getstate__(self) -> dict[str, Any]:
-        own = {name: getattr(self, name) for name in ("_engine", "_store", "_capturable")}
+        own = {
+            name: getattr(self, name) for name in ("_engine", "_store", "_capturable", "_adam_keys")
+        }
         return super().__getstate__() | own
 
 
@@ -218,12 +227,6 @@ def _model_and_parameters(first: Any, params: ParamsT | None) -> tuple[nn.Module
             "write KFAC(model) or KFAC(model.parameters())"
         )
     return None, first if params is None else params
-
-
-def _first_beta(betas: Any) -> float:
-    if not isinstance(betas, tuple | list) or len(betas) != 2:
-        raise ValueError(f"betas must be two numbers, as for Adam, not {betas!r}")
-    return float(betas[0])
 
 
 def _check_group(group: dict[str, Any]) -> None:

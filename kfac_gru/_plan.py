@@ -1,5 +1,6 @@
 """Decide which parameters of a model get Kronecker blocks, and why the others do not."""
 
+import math
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -10,14 +11,19 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from . import _torch
-from ._capture.base import Capture, join
+from ._capture.base import Capture
+from ._capture.catalog import Catalog
+from ._capture.forms import Findings, join
+from ._capture.override import Handler
+from ._capture.products import Products
 from ._capture.recorder import Recorder
-from ._curvature.block import Site
-from ._discovery import find_models
+from ._curvature.site import Site
+from ._discovery import find_models, has_forward
 from ._layers import capture_type
 from ._settings import Settings
 
 Exclusion = str | nn.Module | type
+EXCLUDED = "excluded"
 _Held = dict[str, nn.Parameter | None]
 
 
@@ -53,9 +59,13 @@ class Plan:
         parameters: those in the optimizer's groups.
         names: of these and of the model's other parameters.
         reasons: for a parameter, why it has no block if it turns out to have none.
+        seekers: the handlers that look for weights outside a layer's own call, by module.
     """
 
     scope: Scope
+    catalog: Catalog
+    findings: Findings = field(default_factory=Findings)
+    seekers: dict[nn.Module, list[Handler]] = field(default_factory=dict)
     parameters: list[Tensor] = field(default_factory=list)
     modules: dict[nn.Module, str] = field(default_factory=dict)
     names: dict[Tensor, str] = field(default_factory=dict)
@@ -64,6 +74,7 @@ class Plan:
     _shapes: list[tuple[int, torch.Size]] | None = None
     _models: list[nn.Module] = field(default_factory=list)
     _excluded: set[nn.Module] = field(default_factory=set)
+    _edges: list[tuple[dict[str, Any], str, nn.Module]] = field(default_factory=list)
     _held: dict[nn.Module, _Held] = field(default_factory=dict)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -71,7 +82,8 @@ class Plan:
 
     @property
     def sites(self) -> list[Site]:
-        return [site for capture in self.captures.values() for site in capture.sites]
+        declared = [site for capture in self.captures.values() for site in capture.sites]
+        return declared + [self.catalog.found[weight][1] for weight in self.findings.forms]
 
     def fits(self, parameters: Sequence[Tensor]) -> bool:
         """Tell whether the groups are as planned, and each layer holds its trained parameters."""
@@ -88,26 +100,62 @@ class Plan:
                     return False
         return True
 
-    def revised(self, parameters: Sequence[Tensor], recorder: Recorder, recipe: Settings) -> "Plan":
-        """Plan for ``parameters``. Under the same recipe, an unchanged layer keeps its capture."""
+    def is_rewired(self) -> bool:
+        """Tell whether a new module has taken an old one's place, and some of its parameters."""
+        for children, name, child in self._edges:
+            now = children.get(name)
+            if now is not child and now is not None and {*child.parameters()} & {*now.parameters()}:
+                return True
+        return False
+
+    def revised(
+        self,
+        parameters: Sequence[Tensor],
+        recorder: Recorder,
+        recipe: Settings,
+        findings: Findings | None = None,
+        search: bool = False,
+    ) -> "Plan":
+        """Plan for ``parameters``. Under the same recipe, an unchanged layer keeps its capture.
+
+        With ``search``, owners that were once looked up are looked up again.
+        """
         scope, first = self.scope, not self.names
-        plan = Plan(scope, list(parameters), _models=self._models, _excluded=set(self._excluded))
+        catalog, excluded = Catalog(recipe, recorder.kernels), set(self._excluded)
+        plan = Plan(scope, catalog, parameters=list(parameters), _excluded=excluded)
         if not scope.search:
             plan._models = [] if scope.model is None else [scope.model]
-        elif not self.names.keys() >= set(parameters):
+        elif search or not self.names.keys() >= set(parameters):
             plan._models = find_models(parameters)
+            if recipe._needs.finds and scope.model is not None and has_forward(scope.model):
+                held = set(scope.model.modules())
+                plan._models = [scope.model] if held >= set(plan._models) else plan._models
+        else:
+            plan._models = self._models
         for index, model in enumerate(plan._models):
             for path, module in _named_modules(model, str(index) * (len(plan._models) > 1)):
                 plan.modules.setdefault(module, path)
                 if any(_matches(item, path, module) for item in scope.exclude):
                     plan._excluded.add(module)
+        for children in map(_torch.own_children, plan.modules):
+            plan._edges += [
+                (children, name, own) for name, own in children.items() if own is not None
+            ]
         free = plan._name(recipe)
         plan._shapes = [(id(p), p.shape) for p in parameters]
         current, recorder.recipe = recorder.recipe, recipe
+        last = self if recipe is current else Plan(scope, catalog)
         try:
-            plan._declare(free, self if recipe is current else Plan(scope), recorder)
+            plan._declare(free, last, recorder)
         finally:
             recorder.recipe = current
+        if recipe._needs.finds:
+            plan._find(free, findings or self.findings, last.catalog, recorder)
+            for weight in last.catalog.new if findings is None else ():
+                form, site = last.catalog.found[weight]
+                if weight in catalog.free and catalog.trimmed(form) is form:
+                    catalog.discover(weight, form, site)
+        plan.captures = {m: c for m, c in plan.captures.items() if c.sites}
         if first:
             plan._check_coverage()
         return plan
@@ -120,8 +168,8 @@ class Plan:
                 raise TypeError("nn.DataParallel hides its replicas: use DistributedDataParallel")
             for name, parameter in module.named_parameters(path, recurse=False):
                 self.names.setdefault(parameter, name)
-                reason = "excluded" if parameter in excluded else _reason(module, name, recipe)
-                self.reasons.setdefault(parameter, reason)
+                reason = _reason(module, name, parameter, recipe)
+                self.reasons.setdefault(parameter, EXCLUDED if parameter in excluded else reason)
         for tensor in self.parameters:
             self.names.setdefault(tensor, f"(parameter {len(self.names)})")
         for tensor, name in self.names.items():
@@ -160,8 +208,35 @@ class Plan:
             kind = capture_type(module)
             assert kind is not None
             capture = kept.get(module) or kind(module, self.modules[module], recorder, free)
-            if capture.sites:
-                self.captures[module] = capture
+            self.captures[module] = capture
+            if isinstance(capture.stand_in, Products):
+                self.catalog.linear |= {site.blocks[0].weight: site for site in capture.sites}
+
+    def _find(self, free: set[Tensor], known: Findings, last: Catalog, recorder: Recorder) -> None:
+        """Build the blocks of the ``known`` forms that still fit, and choose where to look."""
+        catalog, forms = self.catalog, {}
+        catalog.free = {p: self.names[p] for p in self.parameters if p in free}
+        for weight in sorted(known.forms.keys() & catalog.free.keys(), key=self.names.__getitem__):
+            form, (before, site) = known.forms[weight], last.found.get(weight, (None, None))
+            if weight in catalog.free and weight.numel() == math.prod(form.arrangement.shape):
+                forms[weight] = catalog.trimmed(form)
+                is_same = before is forms[weight] and site and site.name == self.names[weight]
+                catalog.add(weight, forms[weight], site if is_same else None)
+        declared = {b.weight: c for c in self.captures.values() for s in c.sites for b in s.blocks}
+        self.findings = Findings(forms, frozenset(known.sought & declared.keys()))
+
+        products: Handler = Products(recorder)
+        wanted = {p: products for p in (*forms, *catalog.free) if p.dim() > 1}
+        incomplete = [(m, c) for m, c in self.captures.items() if wanted and not c.is_whole]
+        self.seekers = {m: [c] for m, c in incomplete if c.stand_in != products}
+        wanted |= {p: declared[p] for p in self.findings.sought if p not in catalog.linear}
+        wanted |= {p: products for p in self.findings.sought if p in catalog.linear}
+        for module in filter(_may_multiply, self.modules if wanted else ()):
+            own = {wanted[p]: None for p in module.parameters() if p in wanted}
+            if (capture := self.captures.get(module)) is not None and capture.sites:
+                own = {h: None for h in own if h.stand_in != capture.stand_in}
+            if own:
+                self.seekers.setdefault(module, []).extend(own)
 
     def _check_coverage(self) -> None:
         named = [pair for model in self._models for pair in _named_modules(model)]
@@ -170,7 +245,8 @@ class Plan:
             if not any(_matches(item, *pair) for pair in named):
                 paths = ", ".join(repr(path) for path in self.modules.values() if path)
                 raise ValueError(f"exclude has {item!r}, but the model's modules are {paths}")
-        if self.scope.search and not self._held and any(p.dim() > 1 for p in self.parameters):
+        is_blind = self.scope.search and not (self._held or self.seekers)
+        if is_blind and any(p.dim() > 1 for p in self.parameters):
             warnings.warn(
                 "no recurrent, linear, convolutional or embedding layer, and no attention, was "
                 "found that owns these parameters, so none is preconditioned. If there are such "
@@ -182,6 +258,14 @@ class Plan:
 def _holds(module: nn.Module, held: _Held) -> bool:
     now = _torch.own_parameters(module)
     return now.keys() == held.keys() and [*map(id, now.values())] == [*map(id, held.values())]
+
+
+def _may_multiply(module: nn.Module) -> bool:
+    """Tell whether a module's own code may use a weight in a product. torch's containers do not."""
+    if isinstance(module, torch.jit.ScriptModule) or _is_wrapper(module):
+        return False
+    is_torchs = getattr(type(module).forward, "__module__", "").startswith("torch.nn.modules.")
+    return not is_torchs or isinstance(module, nn.Linear)
 
 
 def _is_wrapper(module: nn.Module) -> bool:
@@ -203,7 +287,11 @@ def _matches(item: Exclusion, path: str, module: nn.Module) -> bool:
     return isinstance(module, item) if isinstance(item, type) else item in (path, module)
 
 
-def _reason(module: nn.Module, name: str, recipe: Settings) -> str:
+def _reason(module: nn.Module, name: str, parameter: Tensor, recipe: Settings) -> str:
+    if recipe._needs.finds and not nn.parameter.is_lazy(parameter) and parameter.dim() > 1:
+        if isinstance(module, torch.jit.ScriptModule):
+            return "TorchScript hides its products"
+        return "in no matrix product so far, unless torch.compile hid it"
     if isinstance(module, nn.utils.parametrize.ParametrizationList):
         return "reparametrized weight"
     if capture_type(module) is None:

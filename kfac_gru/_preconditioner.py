@@ -73,11 +73,11 @@ class Preconditioner(SharedMethods):
             False if a gradient was not finite. All are then ``None``, which optimizers skip.
         """
         self.param_groups[0]["params"] = list(self._model.parameters())
-        engine = self._pull()
+        engine = self._pull_for_step()
         with engine.arithmetic():
             groups = self._optimizer.param_groups if self._optimizer else []
             step = engine.begin({p: group for group in groups for p in group["params"]}, wait=True)
-            self._store.push(self.state, self.param_groups)
+            self._push_after_step()
             if step is None:
                 self._model.zero_grad()
                 return False
@@ -95,7 +95,7 @@ class Preconditioner(SharedMethods):
         """Return the curvature, in the format that :class:`KFAC` uses."""
         self._push_all()
         (group,) = self.param_groups
-        state = {place: dict(self.state[p]) for place, p in enumerate(group["params"])}
+        state = self._exported({place: self.state[p] for place, p in enumerate(group["params"])})
         return {"state": state, "param_groups": [group | {"params": list(state)}]}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:

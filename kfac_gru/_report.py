@@ -3,8 +3,9 @@
 from tabulate import tabulate
 from torch import Tensor
 
-from ._capture.fused import describe
-from ._curvature.block import Block, Side, Site
+from ._capture.fused import describe, is_recurrent, why_not
+from ._curvature.block import Block, Side
+from ._curvature.site import Site
 from ._engine import Engine
 
 
@@ -30,6 +31,8 @@ def summary(engine: Engine, fallback: str) -> str:
             cells = (f"{fallback}: its weight is not trained", "", "", "")
         else:
             cells = _describe(*owners[parameter])
+            if owners[parameter][0].blocks[0].weight in engine.plan.findings.forms:
+                cells = (f"{cells[0]}, found by its use", *cells[1:])
         table.append((name, "×".join(map(str, parameter.shape)), *cells))
     header = ("parameter", "shape", "block", "capture", "A", "G")
     lines = tabulate(table, header, tablefmt="plain", disable_numparse=True)
@@ -38,7 +41,12 @@ def summary(engine: Engine, fallback: str) -> str:
         f"ranks: {engine.group.size}, factors and roots: {_bytes(engine) / 2**20:.2f} MiB, "
         f"recurrent layers: {describe(engine.plan.modules)}"
     )
-    return f"{lines}\n{footer}"
+    notes = [
+        f"{path or 'the model'} is not on the kernels: {reason}"
+        for module, path in engine.plan.modules.items()
+        if (reason := why_not(module) if is_recurrent(module) else "")
+    ]
+    return "\n".join([lines, *notes, footer])
 
 
 def _is_trained(engine: Engine, parameter: Tensor) -> bool:

@@ -1,5 +1,6 @@
 """The values that the stages of the pipeline read."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -43,6 +44,9 @@ class Needs:
         frugal: a side may take a cheaper form where a dense one would cost much.
         equilibrated: the inputs' roots are taken in units that make all inputs alike in size.
         orderless: nothing may depend on the order of a model's attributes.
+        finds: a weight gets a block for how it is used, whatever module holds it.
+        widest_left: a wider left side is diagonal, unless ``max_dense`` is set.
+        compact: the state holds a root at its rank, and none that a side does not have.
         wild_row: an input row this many times as long as the median one is an outlier.
         knee: the root of an eigenvalue ``λ`` is that of ``λ (1 + λ / knee)``.
     """
@@ -51,6 +55,9 @@ class Needs:
     frugal = False
     equilibrated = False
     orderless = False
+    finds = False
+    compact = False
+    widest_left = math.inf
     wild_row: float | None = None
     knee: float | None = None
 

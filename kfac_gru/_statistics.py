@@ -1,7 +1,6 @@
 """The middle of a step: fold the new rows into the factors, and take roots when they are due."""
 
 import logging
-import warnings
 from time import perf_counter
 from typing import Any
 
@@ -9,14 +8,15 @@ import torch
 from torch import Tensor
 
 from ._curvature import averaging
-from ._curvature.block import Site
 from ._curvature.cost import root_interval
 from ._curvature.factor import diagonal
 from ._curvature.refresh import refresh
-from ._guard import Checked, Gradients
+from ._curvature.site import Site
+from ._guard import Checked
 from ._plan import Plan
 from ._ranks import Ranks
 from ._recipe import Recipe
+from .distributed._communicator import Communicator
 
 _LOG = logging.getLogger("kfac_gru")
 
@@ -32,7 +32,6 @@ class Statistics:
         self.next_factors = self.next_roots = 0
         self._ranks, self._scaler = ranks, scaler
         self._factor_seconds = self._root_seconds = 0.0
-        self._unseen: set[str] = set()
 
     def start_round(self, plan: Plan, recipe: Recipe, step: int) -> None:
         """Ask every layer for rows, and set the step of the next round."""
@@ -46,7 +45,14 @@ class Statistics:
             site.pending = True
         self.next_factors = step + int(recipe._at("factor_interval", step))
 
-    def fold(self, sites: list[Site], recipe: Recipe, checked: Checked, complete: bool) -> None:
+    def fold(
+        self,
+        sites: list[Site],
+        group: Communicator,
+        recipe: Recipe,
+        checked: Checked,
+        complete: bool,
+    ) -> None:
         """Fold the rows of ``sites`` into their averages. Collective."""
         start, ranks, scale = perf_counter(), self._ranks, checked.loss_scale
         if scale is None and self._scaler is not None:  # get_scale() would wait for the device.
@@ -56,31 +62,23 @@ class Statistics:
             for factor, weight in {b.gradients.factor: b.weight for b in blocks}.items():
                 sums = factor.sums(weight)
                 sums.div_(scale.to(sums).square())
-        share = 1 / ranks.group.size if ranks.share is None else ranks.share
+        share = 1 / group.size if ranks.share is None or group is not ranks.group else ranks.share
         g_scale = share / checked.loss_terms
-        averaging.fold(sites, recipe, ranks.group, g_scale, checked.live, complete)
+        averaging.fold(sites, recipe, group, g_scale, checked.live, complete)
         self._factor_seconds += perf_counter() - start
 
-    def warn_of_unseen(self, sites: list[Site], grads: Gradients) -> None:
-        """Warn once for each of ``sites``, which have had no rows, that has a gradient."""
-        for site in (site for site in sites if site.name not in self._unseen):
-            if any(grads[b.weight].to_dense().any() for b in site.blocks if b.weight in grads):
-                self._unseen.add(site.name)
-                warnings.warn(
-                    f"{site.name or 'the model'} has a gradient, but no call of it was seen, so it "
-                    "trains without curvature. Call it as module(x), with its own weights, or "
-                    "name it in exclude= to give it the Adam-style update.",
-                    stacklevel=2,
-                )
-
-    def take_roots(self, plan: Plan, trained: list[Site], recipe: Recipe, step: int) -> None:
+    def take_roots(
+        self, plan: Plan, trained: list[Site], group: Communicator, recipe: Recipe, step: int
+    ) -> None:
         """Give the ``trained`` sites new roots and gains. Collective."""
         start, ranks = perf_counter(), self._ranks
-        ranks.check_replicas(plan)
-        averaging.agree(trained, ranks.group)
-        refresh(trained, recipe, step, ranks.group, ranks.placement)
+        if is_shared := group is ranks.group:
+            ranks.check_replicas(plan)
+        averaging.agree(trained, group)
+        refresh(trained, recipe, step, group, ranks.placement)
         recipe._rule.set_gains(trained, plan.sites)
-        self.next_roots = step + root_interval(recipe, trained, step)
+        if is_shared:
+            self.next_roots = step + root_interval(recipe, trained, step)
         self._root_seconds += perf_counter() - start
         message = "step %d: new roots; so far %.3f s averaging factors, %.3f s on roots"
         _LOG.info(message, step, self._factor_seconds, self._root_seconds)

@@ -85,12 +85,23 @@ def extension_file() -> str:
 # Tracing.
 _is_tracing = _function("torch._C._is_tracing", torch.jit.is_tracing)  # type: ignore[attr-defined]
 _in_functorch = _function("torch._C._are_functorch_transforms_active")
+_pre_dispatch_modes = _function("torch._ops._len_torch_dispatch_stack_pre_dispatch")
+_proxy_mode = _function("torch.fx.experimental.proxy_tensor.get_proxy_mode")
+_function_modes = _function("torch.overrides._get_current_function_mode_stack")
+_DeviceMode = _class("torch.utils._device.DeviceContext")
 _HAS_EXPORT_FLAG = hasattr(torch.compiler, "_is_exporting_flag")
 
 
 def is_transformed() -> bool:
-    """Tell whether ``torch.jit.trace`` or ``torch.func`` is at work."""
-    return bool(_is_tracing() or _in_functorch())
+    """Tell whether a tracer or ``torch.func`` is at work."""
+    if _is_tracing() or _in_functorch() or _pre_dispatch_modes():
+        return True
+    return bool(_dispatch_modes()) and _proxy_mode() is not None
+
+
+def function_modes() -> list[Any]:
+    """Return the function modes at work, but for those that only choose a device."""
+    return [mode for mode in _function_modes() if not isinstance(mode, _DeviceMode)]
 
 
 def is_exporting() -> bool:
@@ -123,6 +134,50 @@ def cudnn_reserve(node: Any) -> Tensor | None:
     Under checkpointing or offloading, asking for the buffer would make another one.
     """
     return getattr(node, "_saved_result3", None) if _saved_hooks(True) is None else None
+
+
+#: For each output of a node's operation, what has its ``shape``.
+outputs = _attribute("_input_metadata")
+
+
+@cache
+def _saved_names(kind: type) -> list[str]:
+    return [name for name in dir(kind) if name.startswith("_saved_")]
+
+
+def saved_arguments(node: Any) -> list[Any]:
+    """Return the sizes and dimensions that the node of a view, or of a join, has kept."""
+    own = [getattr(node, name) for name in _saved_names(type(node))]
+    inputs = [None if n is None else tuple(outputs(n)[nr].shape) for n, nr in node.next_functions]
+    return [*own, *inputs]
+
+
+# Activation checkpointing. Where it cannot be recognized, each pass chooses its path anew.
+def _unpacker(owner: str) -> Any:
+    hooks = _saved_hooks(True)
+    unpack = hooks[1] if isinstance(hooks, tuple) else None
+    return hooks if getattr(unpack, "__qualname__", "").startswith(owner) else None
+
+
+def checkpoint_frame() -> Any:
+    """Return what belongs to the checkpoint whose first pass is running, or ``None``."""
+    if (hooks := _unpacker("_checkpoint_hook.")) is None:
+        return None
+    cells = dict(zip(hooks[0].__code__.co_freevars, hooks[0].__closure__, strict=True))
+    return cells["frame"].cell_contents if "frame" in cells else _lacking("a checkpoint's frame")
+
+
+def is_recomputing() -> bool:
+    """Tell whether a checkpoint is repeating its pass."""
+    return _unpacker("_recomputation_hook.") is not None
+
+
+recomputation = _attribute("recompute_fn")
+
+
+def set_recomputation(frame: Any, function: Callable[..., Any]) -> None:
+    """Replace what a checkpoint runs to get its tensors back."""
+    frame.recompute_fn = function
 
 
 @cache

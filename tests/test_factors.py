@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from kfac_gru import KFAC
-from kfac_gru._curvature.block import Site
+from kfac_gru._curvature.site import Site
 
 from .cases import CELLS, KINDS, Case, assert_factors, assert_near
 

@@ -3,15 +3,17 @@
 //   after forward    r     i     n      hfc    h₋
 //   after backward   g_r   g_i   g_Wh   g_Rh   h₋
 //
-// With the reset gate before the product, g_Rh is g_Wh, and the fourth place keeps r·h₋.
+// With the reset gate before the product, g_Rh is g_Wh, and the fourth place keeps r·h₋. That form
+// has no layer normalization.
 #pragma once
 
-#include "layer.h"
+#include "norm.h"
 
 template <class T>
 class Gru {
   const Layer& layer_;
   const Packed<T> gates_, new_;
+  const Norm<T> norm_;
 
   static Matrix<T> weight(const Layer& layer) {
     return dense<T>(layer.weight_hh, 3 * layer.hidden, layer.hidden);
@@ -22,17 +24,25 @@ class Gru {
 
   Gru(const Threads& threads, const Layer& layer, bool forward)
       : layer_(layer),
-        gates_(pack(threads, weight(layer).row_range(0, 2 * layer.hidden), forward)),
-        new_(pack(threads, weight(layer).row_range(2 * layer.hidden, layer.hidden), forward)) {}
+        gates_(pack(threads, layer, weight(layer).row_range(0, 2 * layer.hidden), forward)),
+        new_(pack(threads, layer, weight(layer).row_range(2 * layer.hidden, layer.hidden), forward)),
+        norm_(layer.norm_hh, layer.bias_hh, 3 * layer.hidden) {}
 
   void forward(const Step<T>& step) const {
     const Index n = layer_.hidden, reset = layer_.update_first * n, update = n - reset;
     const bool after = layer_.reset_after, flip = layer_.flip_z;
     const auto [of_reset, of_update, of_new] = layer_.activations;
-    const Matrix<T> bias = repeated<T>(layer_.bias_hh, 3 * n);
-    gates_.multiply(step.scratch.column_range(0, 2 * n), step.h, bias);
+    const Matrix<T> bias = repeated<T>(norm_ ? nullptr : layer_.bias_hh, 3 * n);
+    const Matrix<T> input = step.mask.data ? step.reserve.column_range(layer_.at_masked, n) : step.h;
+    if (step.mask.data) apply_mask(input, step.mask, step.h, false);
+    gates_.multiply(step.scratch.column_range(0, 2 * n), input, bias);
+    if (norm_) new_.multiply(step.scratch.column_range(2 * n, n), input);
     for (Index row = 0; row < step.h.rows; row++) {
-      T *kept = step.reserve[row], *term = step.scratch[row], *h = step.h[row];
+      T *kept = step.reserve[row], *term = step.scratch[row], *h = input[row];
+      if (norm_) {
+        norm_.forward(term, kept + layer_.at_norm_hh);
+        FOR_LANES(at, n) at.set(kept + 3 * n, at(term + 2 * n));
+      }
       FOR_LANES(at, n) {
         const auto r = of_reset(at(kept + reset) + at(term + reset));
         const auto i = of_update(at(kept + update) + at(term + update));
@@ -42,7 +52,7 @@ class Gru {
     }
     const Matrix<T> fourth = step.reserve.column_range(3 * n, n);
     const Matrix<T> hfc = after ? fourth : step.scratch.column_range(0, n);
-    new_.multiply(hfc, after ? step.h : fourth, bias.column_range(2 * n, n));
+    if (!norm_) new_.multiply(hfc, after ? input : fourth, bias.column_range(2 * n, n));
     for (Index row = 0; row < step.h.rows; row++) {
       T *kept = step.reserve[row], *term = hfc[row], *h = step.h[row], *y = step.y[row];
       FOR_LANES(at, n) {
@@ -74,28 +84,50 @@ class Gru {
         }
       }
     }
+    // The gradient that returns through the products goes straight into the carry, unless masked.
+    const bool masked = step.mask.data;
+    const Matrix<T> back = masked ? step.scratch.column_range(n, n) : step.h;
+    const Matrix<T> g = step.reserve.column_range(norm_ ? layer_.at_g_hh : 0, 3 * n);
+    for (Index row = 0; norm_ && row < step.h.rows; row++) {
+      T* const kept = step.reserve[row];
+      FOR_LANES(at, 2 * n) at.set(g[row], at(kept));
+      FOR_LANES(at, n) at.set(g[row] + 2 * n, at(kept + 3 * n));
+      norm_.backward(g[row], kept + layer_.at_norm_hh);
+    }
     if (after) {
-      new_.multiply(step.h, step.reserve.column_range(3 * n, n), step.h);
+      const Matrix<T> g_new = step.reserve.column_range(norm_ ? layer_.at_g_hh + 2 * n : 3 * n, n);
+      new_.multiply(back, g_new, masked ? Matrix<T>{} : back);
     } else {
       new_.multiply(step.scratch.column_range(0, n), step.reserve.column_range(2 * n, n));
       for (Index row = 0; row < step.h.rows; row++) {
-        T *kept = step.reserve[row], *carry = step.h[row], *term = step.scratch[row];
+        T *kept = step.reserve[row], *term = step.scratch[row], *carry = masked ? nullptr : back[row];
         FOR_LANES(at, n) {
           const auto r = at(kept + reset);
-          at.set(kept + reset, of_reset.backward(r, at(term) * at(kept + 4 * n)));
-          at.set(carry, at(carry) + at(term) * r);
+          at.set(kept + reset, of_reset.backward(r, at(term) * at(kept + input_place(layer_))));
+          at.set(back[row], at.or_zero(carry) + at(term) * r);
         }
       }
     }
-    gates_.multiply(step.h, step.reserve.column_range(0, 2 * n), step.h);
+    gates_.multiply(back, g.column_range(0, 2 * n), back);
+    if (masked) apply_mask(step.h, step.mask, back, true);
+  }
+
+  // Where a row has the input of the recurrent products.
+  static Index input_place(const Layer& layer) {
+    return layer.at_masked ? layer.at_masked : 4 * layer.hidden;
   }
 
   static void gradients(const Threads& threads, const Layer& layer, Matrix<T> reserve) {
     const Index n = layer.hidden, after = layer.reset_after;
-    weight_gradients(threads, reserve.column_range(0, 2 * n), reserve.column_range(4 * n, n),
-                     layer.d_weight_hh, layer.d_bias_hh);
+    const Matrix<T> input = reserve.column_range(input_place(layer), n);
+    if (layer.norm_hh) {
+      weight_gradients(threads, reserve.column_range(layer.at_g_hh, 3 * n), input,
+                       layer.d_weight_hh, nullptr);
+      column_sums(threads, reserve, layer.at_norm_hh, 3 * n, layer.d_norm_hh);
+    }
+    void* const d_weight = layer.norm_hh ? nullptr : layer.d_weight_hh;
+    weight_gradients(threads, reserve.column_range(0, 2 * n), input, d_weight, layer.d_bias_hh);
     weight_gradients(threads, reserve.column_range((2 + after) * n, n),
-                     reserve.column_range((3 + after) * n, n), layer.d_weight_hh, layer.d_bias_hh,
-                     2 * n);
+                     after ? input : reserve.column_range(3 * n, n), d_weight, layer.d_bias_hh, 2 * n);
   }
 };

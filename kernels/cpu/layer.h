@@ -1,4 +1,4 @@
-// One direction of one recurrent layer, as the caller describes it. `_sweep.py` mirrors `Layer`.
+// One direction of one recurrent layer, as the caller describes it. `layer.py` mirrors `Layer`.
 #pragma once
 
 #include "product.h"
@@ -38,19 +38,27 @@ struct Layer {
   Index state;  // The width of h, which an LSTM's projection makes less than `hidden`.
   Index kept;   // The width of a row of the reserve.
   Index keeps;  // Whether the reserve has a place for every row, or for one time step's only.
+  // Where a row of the reserve has what only some layers need. `layer.py` describes those parts.
+  // One that is absent is at 0.
+  Index at_masked, at_norm_ih, at_norm_hh, at_g_hh, at_norm_c, at_g_c;
   const Index* sizes;  // The number of live sequences at each time step.
-  void *x, *weight_ih, *weight_hh, *bias_ih, *bias_hh, *weight_hr, *reserve;
+  void *x, *weight_ih, *weight_hh, *bias_ih, *bias_hh, *weight_hr;
+  void *norm_ih, *norm_hh, *norm_c, *bias_c, *mask, *reserve;
   // Forward writes the outputs to `y`, and turns the initial states in `h` and `c` into the final
   // ones. Backward reads the outputs' gradients, if any, and turns the final states' gradients into
   // the initial states'.
   void *y, *h, *c;
   void *dx, *d_weight_ih, *d_weight_hh, *d_bias_ih, *d_bias_hh, *d_weight_hr;
+  void *d_norm_ih, *d_norm_hh, *d_norm_c, *d_bias_c;
+
+  // Whether its rows repay a copy of the weights in the best order for products.
+  bool packs() const { return rows > 24; }
 };
 
 // One thread's sequences at one time step: their rows of each array of `Layer`.
 template <class T>
 struct Step {
-  Matrix<T> reserve, y, h, c;
+  Matrix<T> reserve, y, h, c, mask;
   Matrix<T> scratch;  // As wide as all gates.
 };
 
@@ -81,8 +89,23 @@ void weight_gradients(const Threads& threads, Matrix<T> g, Matrix<T> input, void
   }
 }
 
+// The gradient of a vector, whose rows' terms are `width` columns of the reserve from `first` on.
+template <class T>
+void column_sums(const Threads& threads, Matrix<T> reserve, Index first, Index width, void* sums) {
+  weight_gradients(threads, reserve.column_range(first, width), {}, nullptr, sums);
+}
+
+// to = mask · from, or with `add` to += mask · from.
+template <class T>
+void apply_mask(Matrix<T> to, Matrix<T> mask, Matrix<T> from, bool add) {
+  for (Index row = 0; row < to.rows; row++) {
+    const T* const before = add ? to[row] : nullptr;
+    FOR_LANES(at, to.columns) at.set(to[row], at.or_zero(before) + at(mask[row]) * at(from[row]));
+  }
+}
+
 // A matrix of weights, packed for `input weightᵀ` in forward or for `g weight` in backward.
 template <class T>
-Packed<T> pack(const Threads& threads, Matrix<T> weight, bool forward) {
-  return {threads, forward ? weight.transposed() : weight};
+Packed<T> pack(const Threads& threads, const Layer& layer, Matrix<T> weight, bool forward) {
+  return {threads, forward ? weight.transposed() : weight, layer.packs()};
 }

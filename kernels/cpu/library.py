@@ -61,17 +61,21 @@ def _team_starter() -> int | None:
     return None if start is None else ctypes.cast(start, ctypes.c_void_p).value
 
 
-def serves(x: Tensor, others: Iterable[Tensor | None], contiguous: bool = False) -> bool:
-    """Tell whether the library may take a call's tensors, which otherwise belong to torch."""
+def fits(x: Tensor, others: Iterable[Tensor | None], contiguous: bool = False) -> bool:
+    """Tell whether the library can take a call's tensors, which otherwise belong to torch."""
     tensors, dtype = [t for t in (x, *others) if t is not None], x.dtype
     return (
         dtype in DTYPES
         and all(is_strided(t, dtype, CPU) and t.numel() for t in tensors)
         and (not contiguous or all(map(Tensor.is_contiguous, tensors)))
         and not torch.is_autocast_enabled("cpu")
-        and not _torch.is_intercepted()
         and load() is not None
     )
+
+
+def serves(x: Tensor, others: Iterable[Tensor | None], contiguous: bool = False) -> bool:
+    """Tell whether it :func:`fits`, and no mode must see each of torch's operations."""
+    return not _torch.is_intercepted() and fits(x, others, contiguous)
 
 
 def pointer(tensor: Tensor | None) -> ctypes.c_void_p:

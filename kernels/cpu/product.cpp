@@ -22,6 +22,7 @@ template <class T>
 struct Tile {
   Matrix<T> a, c, plus;
   const T* panel;
+  Index panel_down;
   std::uintptr_t ahead;  // Memory that a later tile will need.
 };
 
@@ -29,7 +30,8 @@ template <class T, int kRows, int kVectors>
 void multiply_tile(const Tile<T>& tile, Index row) {
   constexpr Index lanes = kLanes<T>;
   const Index down = tile.a.down, across = tile.a.across;
-  const T *a = tile.a[row], *b = tile.panel, *const end = b + tile.a.columns * kVectors * lanes;
+  const Index panel_down = tile.panel_down, end = tile.a.columns * panel_down;
+  const T *a = tile.a[row], *b = tile.panel;
   std::uintptr_t ahead = tile.ahead;
   Vector<T> sums[kRows][kVectors];
   UNROLL for (int i = 0; i < kRows; i++) {
@@ -38,9 +40,9 @@ void multiply_tile(const Tile<T>& tile, Index row) {
       __builtin_prefetch(tile.c[row + i] + j * lanes, 1);
     }
   }
-  for (Index k = 0; b != end; b += kVectors * lanes, k += across, ahead += kVectorBytes) {
+  for (Index k = 0, at = 0; at != end; at += panel_down, k += across, ahead += kVectorBytes) {
     Vector<T> right[kVectors];
-    UNROLL for (int j = 0; j < kVectors; j++) right[j] = load(b + j * lanes);
+    UNROLL for (int j = 0; j < kVectors; j++) right[j] = load(b + at + j * lanes);
     __builtin_prefetch((const void*)ahead, 0, 2);
     UNROLL for (int i = 0; i < kRows; i++) {
       const Vector<T> left = splat((a + i * down)[k]);
@@ -63,16 +65,17 @@ constexpr auto tile_table(std::index_sequence<kShape...>) {
   return std::array{multiply_tile<T, kShape % kTileRows + 1, kShape / kTileRows + 1>...};
 }
 
-// c = a slab + plus, for at most kDepth columns of `a`.
+// c = a slab + plus, for at most kDepth columns of `a`. With a stride `down`, the slab is a plain
+// matrix of whole vectors.
 template <class T>
-void multiply_slab(Matrix<T> c, Matrix<T> a, const T* slab, Matrix<T> plus) {
+void multiply_slab(Matrix<T> c, Matrix<T> a, const T* slab, Matrix<T> plus, Index down = 0) {
   static constexpr auto tiles = tile_table<T>(std::make_index_sequence<kTileRows * kTileVectors>());
   // Tiles of nearly equal height: a last one of a single row would run at a fraction of the speed.
   const Index count = ceil_div(c.rows, kTileRows), height = c.rows / count, taller = c.rows % count;
   for (Index column = 0; column < c.columns; column += kPanel<T>) {
     const Index width = least(kPanel<T>, c.columns - column), vectors = ceil_div(width, kLanes<T>);
     Tile<T> tile{a, c.column_range(column, width), plus.column_range(column, width),
-                 slab + column * a.columns, 0};
+                 slab + column * (down ? 1 : a.columns), down ? down : vectors * kLanes<T>, 0};
     for (Index i = 0, row = 0; i < count; i++) {
       const Index rows = height + (i < taller);
       // The first tiles each fetch a part of the next panel.
@@ -160,11 +163,100 @@ void multiply_here(Matrix<T> c, Matrix<T> a, Matrix<T> b, Matrix<T> plus, T* sum
   }
 }
 
+constexpr int kDotRows = kRegisters == 32 ? 6 : 2, kDotColumns = 4;
+
+// The sums of the lanes of four vectors.
+template <class V>
+INLINE auto totals(const V (&four)[kDotColumns]) {
+  using T = Scalar<V>;
+  constexpr int n = kLanes<T>;
+  std::array<T, kDotColumns> sums{};
+  if constexpr (n < kDotColumns) {
+    UNROLL for (int j = 0; j < kDotColumns; j++) sums[j] = total(four[j]);
+  } else {
+    const auto fold = [](V a, V b) {
+      return zip<0>(a, b, std::make_index_sequence<n>()) + zip<n / 2>(a, b, std::make_index_sequence<n>());
+    };
+    const V mixed = fold(fold(four[0], four[2]), fold(four[1], four[3]));
+    typename VectorOf<T, sizeof sums>::type parts[n / kDotColumns];
+    std::memcpy(parts, &mixed, sizeof mixed);
+    UNROLL for (int i = 1; i < n / kDotColumns; i++) parts[0] += parts[i];
+    std::memcpy(sums.data(), parts, sizeof sums);
+  }
+  return sums;
+}
+
+// Some rows of c = a wᵀ + plus, for at most four rows of `w`. Lanes run along the shared dimension.
+template <class T, int kRows>
+void dot_tile(const Matrix<T>& c, const Matrix<T>& a, const Matrix<T>& w, const Matrix<T>& plus,
+              Index row) {
+  const T* columns[kDotColumns];
+  UNROLL for (int j = 0; j < kDotColumns; j++) columns[j] = w[least(j, w.rows - 1)];
+  const T* const first = a[row];
+  const Index down = a.down, depth = a.columns, next = kDotColumns * w.down * sizeof(T);
+  Vector<T> sums[kRows][kDotColumns] = {};
+  const auto add = [&](Index k, Index count) __attribute__((always_inline)) {
+    Vector<T> right[kDotColumns];
+    UNROLL for (int j = 0; j < kDotColumns; j++) right[j] = load(columns[j] + k, count);
+    UNROLL for (int j = 0; j < kDotColumns; j++)
+      if (!row) __builtin_prefetch((const void*)((std::uintptr_t)(columns[j] + k) + next));
+    UNROLL for (int i = 0; i < kRows; i++) {
+      const Vector<T> left = load(first + i * down + k, count);
+      UNROLL for (int j = 0; j < kDotColumns; j++) sums[i][j] += left * right[j];
+    }
+  };
+  Index k = 0;
+  for (; k + kLanes<T> <= depth; k += kLanes<T>) add(k, kLanes<T>);
+  if (k < depth) add(k, depth - k);
+  UNROLL for (int i = 0; i < kRows; i++) {
+    const auto own = totals(sums[i]);
+    UNROLL for (int j = 0; j < kDotColumns; j++)
+      if (j < w.rows) c[row + i][j] = own[j] + (plus.data ? plus[row + i][j] : 0);
+  }
+}
+
+template <class T, std::size_t... kRows>
+constexpr auto dot_table(std::index_sequence<kRows...>) {
+  return std::array{dot_tile<T, kRows + 1>...};
+}
+
+// c = a b + plus, with no copy of `b`.
+template <class T>
+void multiply_in_place(Matrix<T> c, Matrix<T> a, Matrix<T> b, Matrix<T> plus) {
+  if (b.down == 1) {
+    static constexpr auto tiles = dot_table<T>(std::make_index_sequence<kDotRows>());
+    const Index count = ceil_div(c.rows, kDotRows);
+    for (Index column = 0; column < c.columns; column += kDotColumns) {
+      const Index width = least(kDotColumns, c.columns - column);
+      const Matrix<T> to = c.column_range(column, width), more = plus.column_range(column, width);
+      const Matrix<T> w = b.column_range(column, width).transposed();
+      for (Index i = 0, row = 0, rows; i < count; i++, row += rows) {
+        rows = c.rows / count + (i < c.rows % count);
+        tiles[rows - 1](to, a, w, more, row);
+      }
+    }
+    return;
+  }
+  // A few rows of `b` at a time, so that the processor sees each of them as a stream.
+  constexpr Index kStreams = 32;
+  const Index whole = c.columns / kLanes<T> * kLanes<T>, rest = c.columns - whole;
+  for (Index k = 0; k < b.rows; k += kStreams) {
+    multiply_slab(c.column_range(0, whole), a.column_range(k, least(kStreams, b.rows - k)), b[k],
+                  (k ? c : plus).column_range(0, whole), b.down);
+  }
+  if (!rest) return;
+  multiply_here<T>(c.column_range(whole, rest), a, b.column_range(whole, rest),
+                   plus.column_range(whole, rest), nullptr);
+}
+
 }  // namespace
 
 template <class T>
-Packed<T>::Packed(const Threads& threads, Matrix<T> b)
-    : rows_(b.data ? b.rows : 0), columns_(b.columns), panels_(rows_ * padded<T>(columns_)) {
+Packed<T>::Packed(const Threads& threads, Matrix<T> b, bool copy)
+    : rows_(b.data && copy ? b.rows : 0),
+      columns_(b.columns),
+      panels_(rows_ * padded<T>(columns_)),
+      in_place_(copy ? Matrix<T>{} : b) {
   const Index panels = ceil_div(columns_, kPanel<T>);
   const Index tasks = threads.tasks(panels, 16 * rows_ * columns_);
   parallel(threads, tasks, [&](Index task) {
@@ -180,6 +272,7 @@ Packed<T>::Packed(const Threads& threads, Matrix<T> b)
 
 template <class T>
 void Packed<T>::multiply(Matrix<T> c, Matrix<T> a, Matrix<T> plus) const {
+  if (in_place_.data) return multiply_in_place(c, a, in_place_, plus);
   for (Index row = 0; row < c.rows; row += kBlockRows) {
     const Index height = least(kBlockRows, c.rows - row);
     for (Index k = 0; k < rows_; k += kDepth) {

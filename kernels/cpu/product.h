@@ -44,14 +44,16 @@ class Buffer {
   T* data() const { return (T*)(bytes_.get() + -(std::uintptr_t)bytes_.get() % 64); }
 };
 
-// A right-hand side, copied into the order in which products read it. For one that is used often.
+// A right-hand side, copied into the order in which products read it.
 template <class T>
 class Packed {
   Index rows_, columns_;
   Buffer<T> panels_;
+  Matrix<T> in_place_;
 
  public:
-  Packed(const Threads& threads, Matrix<T> b);
+  // One that meets too few rows to repay the copy is read where it is.
+  Packed(const Threads& threads, Matrix<T> b, bool copy = true);
 
   // c = a b + plus, on this thread. `plus` may be `c` or empty; the rows of `a` are contiguous.
   void multiply(Matrix<T> c, Matrix<T> a, Matrix<T> plus = {}) const;

@@ -16,7 +16,7 @@ class Rnn {
 
   Rnn(const Threads& threads, const Layer& layer, bool forward)
       : layer_(layer),
-        weight_(pack(threads, dense<T>(layer.weight_hh, layer.hidden, layer.hidden), forward)) {}
+        weight_(pack(threads, layer, dense<T>(layer.weight_hh, layer.hidden, layer.hidden), forward)) {}
 
   void forward(const Step<T>& step) const {
     const Index n = layer_.hidden;

@@ -1,6 +1,8 @@
 // The sweeps through time. In every kind's reserve, a row starts with one place for each gate:
 // forward finds the input's term there, and backward leaves the gradient of that term.
+#if __has_include(<sys/mman.h>)
 #include <sys/mman.h>
+#endif
 
 #include "gru.h"
 #include "lstm.h"
@@ -53,7 +55,8 @@ void for_each_step(const Threads& threads, const Layer& layer, Index gates, bool
       };
       visit(Step<T>{rows(layer.reserve, layer.kept, layer.keeps ? row : first),
                     rows(layer.y, layer.state, row), rows(layer.h, layer.state, first),
-                    rows(layer.c, layer.hidden, first), rows(scratch.data(), gates, first)},
+                    rows(layer.c, layer.hidden, first), rows(layer.mask, layer.state, first),
+                    rows(scratch.data(), gates, first)},
             row);
     }
   });
@@ -87,7 +90,16 @@ template <class T>
 bool input_inside_sweep(const Threads& threads, const Layer& layer, Index gates) {
   const Index rows = layer.rows / layer.steps / count_tasks(threads, layer, gates);
   const Index bytes = gates * (layer.input + layer.state) * sizeof(T);
-  return !layer.weight_ih || !layer.keeps || rows >= 24 || (rows >= 4 && bytes <= 1 << 19);
+  return !layer.weight_ih || !layer.keeps || layer.steps == 1 || rows >= 24 ||
+         (rows >= 4 && bytes <= 1 << 19);
+}
+
+// c = a weight + plus, for all rows of a layer at once.
+template <class T>
+void multiply_all(const Threads& threads, const Layer& layer, Matrix<T> c, Matrix<T> a,
+                  Matrix<T> weight, Matrix<T> plus = {}) {
+  if (layer.packs()) multiply(threads, c, a, weight, plus);
+  else Packed<T>(threads, weight, false).multiply(c, a, plus);
 }
 
 template <class T, class Cell>
@@ -95,22 +107,42 @@ void forward(const Threads& threads, const Layer& layer) {
   const Index gates = Cell::kGates * layer.hidden;
   const Matrix<T> x = dense<T>(layer.x, layer.rows, layer.input);
   const Matrix<T> weight = dense<T>(layer.weight_ih, gates, layer.input).transposed();
-  const Matrix<T> bias = repeated<T>(layer.bias_ih, gates);
+  const Norm<T> norm(layer.norm_ih, layer.bias_ih, gates);
+  const Matrix<T> bias = repeated<T>(norm ? nullptr : layer.bias_ih, gates);
   advise_huge_pages<T>(layer.reserve, layer.keeps * layer.rows * layer.kept);
   advise_huge_pages<T>(layer.y, layer.rows * layer.state);
   const bool inside = input_inside_sweep<T>(threads, layer, gates);
   if (!inside) {
     const Matrix<T> reserve = dense<T>(layer.reserve, layer.rows, layer.kept);
-    multiply(threads, reserve.column_range(0, gates), x, weight, bias);
+    multiply_all(threads, layer, reserve.column_range(0, gates), x, weight, bias);
   }
-  const Packed<T> packed(threads, inside ? weight : Matrix<T>{});
+  const Packed<T> packed(threads, inside ? weight : Matrix<T>{}, layer.packs());
   const Cell cell(threads, layer, true);
   for_each_step<T>(threads, layer, gates, layer.reverse, [&](const Step<T>& step, Index row) {
     const Matrix<T> terms = step.reserve.column_range(0, gates), now = x.row_range(row, terms.rows);
     if (!weight.data) repeat_input(terms, now, bias);
     else if (inside) packed.multiply(terms, now, bias);
+    for (Index i = 0; norm && i < terms.rows; i++) norm.forward(terms[i], terms[i] + layer.at_norm_ih);
     cell.forward(step);
   });
+}
+
+// The weights' gradients, from the rows that backward has left. With a norm on the input's product,
+// the first places of a row then hold the gradient before it.
+template <class T, class Cell>
+void gradients(const Threads& threads, const Layer& layer) {
+  const Index gates = Cell::kGates * layer.hidden;
+  const Matrix<T> reserve = dense<T>(layer.reserve, layer.rows, layer.kept);
+  const Norm<T> norm(layer.norm_ih, nullptr, gates);
+  Cell::gradients(threads, layer, reserve);
+  if (norm) {
+    column_sums(threads, reserve, 0, gates, layer.d_bias_ih);
+    parallel(threads.sharing(layer.rows, 16 * layer.rows * gates), layer.rows,
+             [&](Index row) { norm.backward(reserve[row], reserve[row] + layer.at_norm_ih); });
+    column_sums(threads, reserve, layer.at_norm_ih, gates, layer.d_norm_ih);
+  }
+  weight_gradients(threads, reserve.column_range(0, gates), dense<T>(layer.x, layer.rows, layer.input),
+                   layer.d_weight_ih, norm ? nullptr : layer.d_bias_ih);
 }
 
 template <class T, class Cell>
@@ -121,8 +153,8 @@ void backward(const Threads& threads, const Layer& layer) {
   const Matrix<T> dx = dense<T>(layer.dx, layer.rows, layer.input);
   const Matrix<T> weight = dense<T>(layer.weight_ih, gates, layer.input);
   advise_huge_pages<T>(layer.dx, layer.rows * layer.input);
-  const bool inside = dx.data && input_inside_sweep<T>(threads, layer, gates);
-  const Packed<T> packed(threads, inside ? weight : Matrix<T>{});
+  const bool inside = dx.data && !layer.norm_ih && input_inside_sweep<T>(threads, layer, gates);
+  const Packed<T> packed(threads, inside ? weight : Matrix<T>{}, layer.packs());
   const Cell cell(threads, layer, false);
   for_each_step<T>(threads, layer, gates, !layer.reverse, [&](const Step<T>& step, Index row) {
     cell.backward(step);
@@ -130,24 +162,28 @@ void backward(const Threads& threads, const Layer& layer) {
     if (inside && weight.data) packed.multiply(dx.row_range(row, live), g.row_range(row, live));
     else if (inside) sum_gates(dx.row_range(row, live), g.row_range(row, live));
   });
-  if (dx.data && !inside) multiply(threads, dx, g, weight);
-  Cell::gradients(threads, layer, reserve);
-  weight_gradients(threads, g, dense<T>(layer.x, layer.rows, layer.input), layer.d_weight_ih,
-                   layer.d_bias_ih);
+  gradients<T, Cell>(threads, layer);
+  if (dx.data && !inside) multiply_all(threads, layer, dx, g, weight);
 }
 
+enum Job { kForward, kBackward, kGradients };
+
+template <class T, class Cell>
+constexpr void (*kJobs[])(const Threads&, const Layer&) = {forward<T, Cell>, backward<T, Cell>,
+                                                           gradients<T, Cell>};
+
 template <class T>
-void sweep(const Threads& threads, const Layer& layer, bool back) {
-  if (layer.kind == kRnn) (back ? backward<T, Rnn<T>> : forward<T, Rnn<T>>)(threads, layer);
-  if (layer.kind == kGru) (back ? backward<T, Gru<T>> : forward<T, Gru<T>>)(threads, layer);
-  if (layer.kind == kLstm) (back ? backward<T, Lstm<T>> : forward<T, Lstm<T>>)(threads, layer);
+void sweep(const Threads& threads, const Layer& layer, Job job) {
+  if (layer.kind == kRnn) kJobs<T, Rnn<T>>[job](threads, layer);
+  if (layer.kind == kGru) kJobs<T, Gru<T>>[job](threads, layer);
+  if (layer.kind == kLstm) kJobs<T, Lstm<T>>[job](threads, layer);
 }
 
 }  // namespace
 
 // Returns 0, or 1 if memory ran out.
-EXPORT int kfac_sweep(const Threads* threads, int is_double, const Layer* layer, int back) try {
-  (is_double ? sweep<double> : sweep<float>)(*threads, *layer, back);
+EXPORT int kfac_sweep(const Threads* threads, int is_double, const Layer* layer, int job) try {
+  (is_double ? sweep<double> : sweep<float>)(*threads, *layer, Job(job));
   return 0;
 } catch (const std::bad_alloc&) {
   return 1;

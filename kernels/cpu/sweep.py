@@ -1,191 +1,156 @@
 """The native sweep of one layer and direction, as a function that autograd knows."""
 
-import ctypes
-from array import array
-from collections.abc import Callable, Iterable, Sequence
-from functools import cache, partial
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from ... import _torch
 from .. import _cell
-from .._activation import NAMES
 from .._cell import Cell, Weights
-from .._memory import is_strided
+from .._memory import is_strided, require_backed
 from . import library
+from .layer import BACKWARD, FORWARD, Layer, memory
+from .loop import Loop, find
 
 #: Called after backward with the input rows and the reserve, which then holds the gate gradients.
 Observer = Callable[[Tensor, Tensor], None]
 
-_GRADIENTS = tuple(f"d_{name}" for name in Weights._fields)
-_COUNTS = "reset_after update_first flip_z reverse steps rows input hidden state kept keeps"
-_ARRAYS = ("sizes", "x", *Weights._fields, "reserve", "y", "h", "c", "dx", *_GRADIENTS)
-
-
-class _Activation(ctypes.Structure):
-    _fields_ = (("name", ctypes.c_int64), ("slope", ctypes.c_double))
-
-
-class _Layer(ctypes.Structure):
-    """``Layer`` in ``layer.h``."""
-
-    _fields_ = (
-        ("kind", ctypes.c_int64),
-        ("activations", _Activation * 3),
-        *((name, ctypes.c_int64) for name in _COUNTS.split()),
-        *((name, ctypes.c_void_p) for name in _ARRAYS),
-    )
-
-
-def reserve_widths(cell: Cell, weights: Weights) -> dict[str, int]:
-    """Name the parts of a row of the reserve. The header of each kind describes them."""
-    hidden, state = len(weights.weight_hh) // cell.gates, weights.weight_hh.shape[1]
-    if cell.kind == "rnn":
-        return {"g": hidden, "h": hidden}
-    if cell.kind == "gru":
-        return {"g": 4 * hidden, "h": hidden}
-    projected = {} if weights.weight_hr is None else {"m": hidden, "dh": state}
-    return {"g": 4 * hidden, "c": hidden, "h": state} | projected
-
-
-def _check(cell: Cell, x: Tensor, sizes: list[int], initial: Sequence[Tensor], w: Weights) -> None:
-    if sum(sizes) != x.shape[:-1].numel() or sizes[-1] < 1 or sizes != sorted(sizes, reverse=True):
-        raise ValueError(
-            f"batch sizes must be positive, never grow, and add up to the {x.shape[:-1].numel()} "
-            f"rows of the input, but they are {sizes}"
-        )
-    hidden = len(w.weight_hh) // cell.gates
-    state = len(w.weight_hr) if cell.kind == "lstm" and w.weight_hr is not None else hidden
-    rows, width = cell.gates * hidden, hidden if w.weight_ih is None else x.shape[-1]
-    shapes = [(*x.shape[:-1], width), (rows, width), (rows, state), (rows,), (rows,)]
-    shapes += [(state, hidden), (1, sizes[0], state)]
-    shapes += [(1, sizes[0], hidden)] * (cell.kind == "lstm")
-    names = ("the input", *Weights._fields, "h", "c")[: len(shapes)]
-    for name, tensor, shape in zip(names, (x, *w, *initial), shapes, strict=True):
-        if tensor is not None and tensor.shape != shape:
-            raise ValueError(f"{name} must have the shape {shape}, not {tuple(tensor.shape)}")
-
-
-@cache
-def _template(cell: Cell) -> _Layer:
-    activations = tuple((NAMES.index(a.name), a.slope) for a in cell.activations)
-    kind = ("rnn", "gru", "lstm").index(cell.kind)
-    return _Layer(kind, activations, cell.reset_after, cell.update_first, cell.flip_z)
-
-
-def _run(
-    layer: _Layer, x: Tensor, sizes: list[int], backward: bool, arrays: dict[str, Tensor | None]
-) -> None:
-    """Call the library. ``arrays`` are contiguous and have the shapes that ``layer`` implies."""
-    layer, counts = _Layer.from_buffer_copy(layer), array("q", sizes)
-    layer.sizes = counts.buffer_info()[0]
-    for name, tensor in arrays.items():
-        if tensor is not None:
-            setattr(layer, name, tensor.data_ptr())
-    library.call("sweep", x.dtype, ctypes.byref(layer), backward)
-
-
-def _dense(tensors: Iterable[Tensor | None]) -> list[Tensor | None]:
-    return [None if tensor is None else tensor.contiguous() for tensor in tensors]
+_INFERENCE_ROWS = 2048
 
 
 def _copy(tensor: Tensor) -> Tensor:
     return tensor.clone(memory_format=torch.contiguous_format)
 
 
-def _forward(
-    cell: Cell, sizes: list[int], reverse: bool, keeps: bool, x: Tensor, *rest: Any
-) -> tuple[_Layer, Tensor, tuple[Tensor, ...]]:
-    weights, states = Weights(*rest[:5]), [_copy(state) for state in rest[5:]]
-    layer = _Layer.from_buffer_copy(_template(cell))
-    layer.reverse, layer.keeps = reverse, keeps
-    layer.steps, layer.rows, layer.input = len(sizes), sum(sizes), x.shape[-1]
-    layer.hidden, layer.state = len(weights.weight_hh) // cell.gates, states[0].shape[2]
-    layer.kept = sum(reserve_widths(cell, weights).values())
-    reserve = x.new_empty(layer.rows if keeps else sizes[0], layer.kept)
-    y = x.new_empty(*x.shape[:-1], layer.state)
-    arrays = dict(zip((*Weights._fields, "h", "c"), _dense((*weights, *states)), strict=False))
-    _run(layer, x, sizes, False, arrays | {"x": x, "reserve": reserve, "y": y})
-    return layer, reserve, (y, *states)
+def _infer(
+    layer: Layer, x: Tensor, sizes: list[int], initial: Sequence[Tensor]
+) -> tuple[Tensor, ...]:
+    """Sweep with no reserve for backward."""
+    states, y = [_copy(state) for state in initial], x.new_empty(*x.shape[:-1], layer.widths[0])
+    # A small batch is faster with one product for many time steps' inputs, which need their places.
+    keeps = sizes[0] < 8
+    steps = min(len(sizes), _INFERENCE_ROWS // sizes[0]) if keeps else len(sizes)
+    reserve = x.new_empty(sizes[0] * (steps if keeps else 1), layer.kept)
+    arrays = dict(zip("hc", states, strict=False), reserve=reserve)
+    spans = [(sizes, x, y)]
+    if steps < len(sizes):
+        own = [sizes[first : first + steps] for first in range(0, len(sizes), steps)]
+        parts = (rows.flatten(0, -2).split(list(map(sum, own))) for rows in (x, y))
+        spans = list(zip(own, *parts, strict=True))
+    for own_sizes, own_x, own_y in spans[:: -1 if layer.reverse else 1]:
+        layer.run(FORWARD, own_sizes, arrays | {"x": own_x, "y": own_y}, keeps)
+    return y, *states
+
+
+class _Call(NamedTuple):
+    """What a sweep needs besides its tensors."""
+
+    layer: Layer
+    sizes: list[int]
+    observers: Sequence[Observer]
+    loop: Loop | None
 
 
 class _Sweep(torch.autograd.Function):
-    """Takes ``(cell, sizes, reverse, observers)``, the input, the weights and the states."""
+    """Takes a :class:`_Call` and its loop's token, the input, the states and the weights."""
 
     @staticmethod
-    def forward(ctx: Any, call: tuple[Any, ...], *inputs: Any) -> tuple[Tensor, ...]:
-        ctx.call = cell, sizes, reverse, _ = call
-        ctx.layer, reserve, outputs = _forward(cell, sizes, reverse, True, *inputs)
-        ctx.dtype = reserve.dtype
-        ctx.shapes = [None if t is None else t.shape for t in (reserve, *inputs)]
-        ctx.save_for_backward(reserve, *inputs)
+    def forward(ctx: Any, call: _Call, _: Tensor | None, *inputs: Tensor) -> tuple[Tensor, ...]:
+        layer, x = call.layer, inputs[0]
+        first = 1 + len(layer.widths)
+        states, rows = [_copy(state) for state in inputs[1:first]], sum(call.sizes)
+        reserve, y = x.new_empty(rows, layer.kept), x.new_empty(*x.shape[:-1], layer.widths[0])
+        layer.run(
+            FORWARD, call.sizes, dict(zip("hc", states, strict=False), x=x, y=y, reserve=reserve)
+        )
+
+        # What torch's layers do not need in backward may be edited before it, here as there.
+        places, wanted = (
+            {name: i for i, name in enumerate(layer.weights, first)},
+            ctx.needs_input_grad[2:],
+        )
+        loose = [places[name] for name in ("bias_ih", "bias_hh") if name in places]
+        if (weight := places.get("weight_ih")) is not None:
+            loose += [weight] * (not wanted[0]) + [0] * (not wanted[weight])
+        ctx.loose = {place: (inputs[place], _torch.version(inputs[place])) for place in loose}
+        ctx.call, ctx.shapes = call, [t.shape for t in (reserve, *inputs)]
+        ctx.memory = memory(inputs[first:]) if call.loop is None else call.loop.memory
+        ctx.save_for_backward(reserve, *(t for i, t in enumerate(inputs) if i not in ctx.loose))
         ctx.set_materialize_grads(False)
-        return outputs
+        return y, *states
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
-        cell, sizes, reverse, observers = ctx.call
-        saved, wanted = ctx.saved_tensors, ctx.needs_input_grad[1:]
-        reserve, *inputs = saved
-        fits = partial(is_strided, dtype=ctx.dtype, device=library.CPU)
-        for tensor, shape in zip(saved, ctx.shapes, strict=True):
-            if tensor is not None and not (tensor.shape == shape and fits(tensor)):
+        call, wanted, (reserve, *inputs) = ctx.call, ctx.needs_input_grad[2:], ctx.saved_tensors
+        for place in sorted(ctx.loose):
+            inputs.insert(place, ctx.loose[place][0])
+        layer, first, dtype = call.layer, 1 + len(call.layer.widths), ctx.memory[0][3]
+        has_moved = not layer.is_in_place or memory(inputs[first:]) != ctx.memory
+        in_use = reserve, *inputs[: None if has_moved else 1]
+        for tensor, shape in zip(in_use, ctx.shapes, strict=False):
+            if tensor.shape != shape or not is_strided(tensor, dtype, library.CPU):
                 raise RuntimeError(
-                    "a recurrent layer's tensor changed its shape, type or device between the "
-                    "forward and the backward pass"
+                    "a recurrent layer's tensor changed its shape, type, device or storage between "
+                    "the forward and the backward pass"
                 )
-        plain = all(grad is None or fits(grad) for grad in grads)
+        if has_moved:
+            call = call._replace(layer=Layer(layer.cell, _named(layer, inputs), layer.reverse))
+        plain = all(grad is None or is_strided(grad, dtype, library.CPU) for grad in grads)
         if plain and not torch.is_grad_enabled():
-            return None, *_backward(ctx, reserve, inputs, wanted, grads)
+            return None, None, *_backward(call, reserve, inputs[0], wanted, grads)
+        require_backed((*inputs, *grads), "a recurrent layer's tensor")
+        if any(_torch.version(tensor) != version for tensor, version in ctx.loose.values()):
+            raise RuntimeError(
+                "a recurrent layer's input, weight or bias was modified in place after the forward "
+                "pass, which rules out batched gradients and gradients of gradients"
+            )
         with torch.no_grad():
-            if plain and observers:
-                _backward(ctx, reserve, inputs, [False] * len(wanted), grads)
-        return None, *_backward_in_torch(cell, sizes, reverse, inputs, wanted, grads)
+            if plain and call.observers:
+                _backward(
+                    call._replace(loop=None), reserve, inputs[0], [False] * len(wanted), grads
+                )
+        return None, None, *_backward_in_torch(call, inputs, wanted, grads)
+
+
+def _named(layer: Layer, inputs: Sequence[Tensor]) -> Weights:
+    own: dict[str, Any] = dict(zip(layer.weights, inputs[1 + len(layer.widths) :], strict=True))
+    return Weights(**{"weight_ih": None} | own)
 
 
 def _backward(
-    ctx: Any,
-    reserve: Tensor,
-    inputs: list[Any],
-    wanted: Sequence[bool],
-    grads: Sequence[Tensor | None],
+    call: _Call, reserve: Tensor, x: Tensor, wanted: Sequence[bool], grads: Sequence[Tensor | None]
 ) -> list[Tensor | None]:
-    _, sizes, _, observers = ctx.call
-    retained = _torch.graph_is_retained()
-    reserve = _copy(reserve) if retained else reserve.contiguous()
-    x, initial = inputs[0], inputs[6:]
-    results = [
-        x.new_empty(tensor.shape) if needed else None
-        for tensor, needed in zip(inputs[:6], wanted, strict=False)
+    layer, sizes, observers, loop = call
+    reserve = _copy(reserve) if _torch.graph_is_retained() else reserve.contiguous()
+    x, (dy, *finals) = x.contiguous(), grads
+    dx = x.new_empty(x.shape) if wanted[0] else None
+    states = [
+        x.new_zeros(1, sizes[0], width) if grad is None else _copy(grad)
+        for width, grad in zip(layer.widths, finals, strict=True)
     ]
-    results += [
-        x.new_zeros(state.shape) if grad is None else _copy(grad)
-        for state, grad in zip(initial, grads[1:], strict=True)
-    ]
-    names = ("reserve", "y", "x", *Weights._fields, "dx", *_GRADIENTS, "h", "c")
-    arrays = [reserve, *_dense((grads[0], *inputs[:6])), *results]
-    _run(ctx.layer, x, sizes, True, dict(zip(names, arrays, strict=False)))
+    own = {} if loop else layer.gradient_arrays(x, wanted[1 + len(states) :])
+    arrays = {"x": x, "dx": dx, "reserve": reserve, "y": dy if dy is None else dy.contiguous()}
+    layer.run(BACKWARD, sizes, arrays | own | dict(zip("hc", states, strict=False)))
+    rows = x.flatten(0, -2)
+    if loop:
+        loop.leave(rows, reserve)
     for observe in observers:
-        observe(x.flatten(0, -2), reserve)
-    return results
+        observe(rows, reserve)
+    return [dx, *states, *(own.values() or [None] * len(layer.weights))]
 
 
 def _backward_in_torch(
-    cell: Cell,
-    sizes: list[int],
-    reverse: bool,
-    inputs: list[Any],
-    wanted: Sequence[bool],
-    grads: Sequence[Tensor | None],
+    call: _Call, inputs: list[Tensor], wanted: Sequence[bool], grads: Sequence[Tensor | None]
 ) -> list[Tensor | None]:
     """Differentiate the twin, for gradients that are batched or will be differentiated again."""
-    again = torch.is_grad_enabled()
+    again, layer = torch.is_grad_enabled(), call.layer
     with torch.enable_grad(), torch.autocast("cpu", enabled=False):
         # Aliases, so that a tensor given twice, or made from another input, counts once a place.
         own = [t.view_as(t) if needed else t for t, needed in zip(inputs, wanted, strict=True)]
-        outputs = _cell.sweep(cell, own[0], sizes, own[6:], Weights(*own[1:6]), reverse)
+        initial, weights = own[1 : 1 + len(layer.widths)], _named(layer, own)
+        outputs = _cell.sweep(layer.cell, own[0], call.sizes, initial, weights, layer.reverse)
     pairs = [(y, dy) for y, dy in zip(outputs, grads, strict=True) if dy is not None]
     leaves = [tensor for tensor, needed in zip(own, wanted, strict=True) if needed]
     ys, dys = [y for y, _ in pairs], [dy for _, dy in pairs]
@@ -201,12 +166,14 @@ def sweep(
     weights: Weights,
     reverse: bool,
     observers: Sequence[Observer] = (),
+    loop: Loop | None = None,
 ) -> tuple[Tensor, ...]:
-    """Do what the twin :func:`.._cell.sweep` does, for tensors that ``library.serves`` accepts."""
-    _check(cell, x, sizes, initial, weights)
-    inputs: tuple[Any, ...] = (x.contiguous(), *weights, *initial)
-    if torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in inputs):
-        call = (cell, sizes, reverse, observers)
-        return _Sweep.apply(call, *inputs)  # type: ignore[no-untyped-call,no-any-return]
-    # A small batch is faster with one product for all its inputs, which needs a place for each row.
-    return _forward(cell, sizes, reverse, sizes[0] < 8, *inputs)[2]
+    """Do what the twin :func:`.._cell.sweep` does, for tensors that ``library.fits`` accepts."""
+    loop = loop or (find(cell, weights) if len(sizes) == 1 else None)
+    layer = loop.layer if loop else Layer(cell, weights, reverse)
+    layer.check(x, sizes, initial)
+    inputs = x.contiguous(), *initial, *layer.weights.values()
+    if not loop and not (torch.is_grad_enabled() and any(t.requires_grad for t in inputs)):
+        return _infer(layer, inputs[0], sizes, initial)
+    call = _Call(layer, sizes, observers, loop)
+    return _Sweep.apply(call, loop and loop.token, *inputs)  # type: ignore[no-untyped-call,no-any-return]

@@ -1,32 +1,22 @@
 """What a kind of layer must provide, and how it declares its blocks."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from typing import Any, ClassVar, NamedTuple
+from operator import attrgetter
+from typing import Any, ClassVar
 
+import torch
 from torch import Tensor, nn
 
 from .. import _torch
-from .._curvature.block import Block, Kind, Side, Site
-from .._curvature.cost import is_dense
-from .._curvature.factor import Factor
+from .._curvature.block import Arrangement, Kind
+from .._curvature.site import Site
 from .compiled import Traceable, tap_whole
+from .forms import Form, Matrix, row_counts
+from .origin import routes, unmasked
+from .override import StandIn
 from .recorder import Reader, Recorder
-
-
-class Matrix(NamedTuple):
-    """A weight tensor of a layer, and the rows that feed it.
-
-    A capture delivers rows as ``{key: [rows, count, width]}``. ``a`` and ``g`` each give a key, and
-    for each gate its place among the ``count``.
-    """
-
-    weight: str
-    bias: str | None
-    gates: tuple[str, ...]
-    a: tuple[str, tuple[int, ...]]
-    g: tuple[str, tuple[int, ...]]
 
 
 class Capture(ABC):
@@ -34,6 +24,9 @@ class Capture(ABC):
 
     Args:
         free: the parameters that have no block yet. Those that get one here are removed.
+
+    Attributes:
+        is_whole: whether all its matrices have blocks. If not, a call may show their parameters.
     """
 
     rank: ClassVar[int] = 0
@@ -42,6 +35,7 @@ class Capture(ABC):
     def __init__(self, module: nn.Module, name: str, recorder: Recorder, free: set[Tensor]) -> None:
         self.recorder = recorder
         self.sites: list[Site] = []
+        self.is_whole = True
         self._site_of: dict[Tensor, Site] = {}
         self.declare(module, name, free)
 
@@ -56,28 +50,37 @@ class Capture(ABC):
         return any(type(module).forward is kind.forward for kind in cls.modules)
 
     @property
-    @abstractmethod
     def function(self) -> Callable[..., Any]:
-        """The function to stand in for."""
+        """The function to stand in for, unless the kind has a :attr:`stand_in` of its own."""
+        raise NotImplementedError
 
     @abstractmethod
     def declare(self, module: Any, name: str, free: set[Tensor]) -> None:
         """Call :meth:`add_site` for each of the module's sites."""
 
-    @abstractmethod
     def call(self, *args: Any, **kwargs: Any) -> Any:
         """Return what :attr:`function` returns, tapped for the backward pass."""
+        raise NotImplementedError
 
-    def stand_in(self, function: Callable[..., Any]) -> Callable[..., Any]:
+    @property
+    def stand_in(self) -> StandIn:
+        return self.replace
+
+    def replace(self, function: Callable[..., Any]) -> Callable[..., Any]:
         """Return what is to run in the place of a function that the module calls."""
         return self.call if function is self.function else function
 
     def wants(self, module: nn.Module, args: tuple[Any, ...]) -> bool:
-        return True
+        # A graph break is too dear for a weight that may never be found.
+        return bool(self.sites) or not torch.compiler.is_compiling()
+
+    def around(self, module: nn.Module, call: Callable[[], Any]) -> Any:
+        return call()
 
     def traceable(self, module: Any) -> Traceable | None:
         """Return a form for ``torch.compile``: that takes a stock layer with a plain reader."""
-        read = self.plain_reader(module, self.sites[0]) if self.is_stock(module) else None
+        is_plain = self.sites and self.is_stock(module)
+        read = self.plain_reader(module, self.sites[0]) if is_plain else None
         if read is None:
             return None
         return Traceable(tap_whole, {0: partial(self.recorder.read_now, self.sites[0], read)})
@@ -86,10 +89,35 @@ class Capture(ABC):
         """Return what takes ``([input], [gradient])`` of the stock layer, if the kind can."""
         return None
 
-    def site_of(self, weights: Sequence[Tensor | None]) -> Site | None:
-        """Find the site by the weights that a call really uses, unless it is frozen."""
-        site = next((self._site_of[w] for w in map(_unmasked, weights) if w in self._site_of), None)
-        return None if site is None or self.recorder.trained_weight(site) is None else site
+    def sites_of(
+        self, kind: Kind, matrices: Sequence[Matrix], tensors: Mapping[str, Tensor | None]
+    ) -> list[Site]:
+        """Find the trained sites by the ``tensors`` that a call really uses, which may add some."""
+        sites: dict[Site | None, None] = {}
+        for matrix in matrices:
+            weight = tensors.get(matrix.weight)
+            if not isinstance(weight, Tensor):
+                continue
+            if weight in self._site_of or not self.recorder.recipe._needs.finds:
+                sites[self._site_of.get(unmasked(weight))] = None
+                continue
+            for route in (route for route in routes(weight) if not route.moves):
+                if (site := self._site_of.get(route.parameter)) is None:
+                    arrangement = Arrangement.stacked(route.parameter, len(matrix.gates))
+                    bias, counts = tensors.get(matrix.bias or ""), row_counts(matrices)
+                    form = Form(kind, matrix, counts, bias, arrangement, route.scale)
+                    site = self._found(route.parameter, form)
+                sites[site] = None
+        return [site for site in sites if site and self.recorder.trained_weight(site) is not None]
+
+    def _found(self, weight: Tensor, form: Form) -> Site | None:
+        """Return the site of a parameter from which one of this layer's weights is computed."""
+        catalog = self.recorder.catalog
+        if catalog.may_find(weight):
+            return catalog.discover(weight, form)
+        known, site = catalog.found.get(weight, (form, None))
+        parts = attrgetter("kind", "matrix", "counts", "arrangement")
+        return site if parts(known) == parts(form) else None
 
     def add_site(
         self,
@@ -101,9 +129,6 @@ class Capture(ABC):
         suffix: str = "",
     ) -> None:
         """Give ``site`` a block for each of ``matrices`` that is a plain, free parameter."""
-        counts: dict[str, int] = {}
-        for key, index in (side for matrix in matrices for side in (matrix.a, matrix.g)):
-            counts[key] = max(counts.get(key, 0), max(index) + 1)
 
         def claim(name: str | None) -> Tensor | None:
             is_pruned = recipe._needs.serves("pruned") and f"{name}{suffix}_mask" in buffers
@@ -115,42 +140,16 @@ class Capture(ABC):
 
         recipe, buffers = self.recorder.recipe, dict(module.named_buffers(recurse=False))
 
-        def side(key: str, index: tuple[int, ...], width: int, **form: Any) -> Side:
-            factor = Factor(
-                join(site.name, key), counts[key], width, kernels=self.recorder.kernels, **form
-            )
-            return Side(site.factors.setdefault(key, factor), index)
-
+        counts = row_counts(matrices)
         for matrix in matrices:
             if (weight := claim(matrix.weight)) is None:
+                self.is_whole &= matrix.weight == "weight_hr" and not getattr(
+                    module, "proj_size", 0
+                )
                 continue
-            bias = claim(matrix.bias)
-            outputs, inputs = len(weight) // len(matrix.gates), weight[0].numel()
-            if kind == "embedding":
-                outputs, inputs = inputs, outputs
-            dense = kind != "embedding" and is_dense(recipe, inputs, outputs)
-            wild = recipe._needs.wild_row
-            a = side(*matrix.a, inputs, bias=bias is not None, dense=dense, wild=wild)
-            if kind != "embedding" and recipe._needs.equilibrated:
-                a.factor.keep_absolute()
-            dense = is_dense(recipe, outputs, max(inputs, outputs * (kind == "recurrent")))
-            g = side(*matrix.g, outputs, bias=False, dense=dense, wild=None)
-            names = tuple(join(site.name, gate) for gate in matrix.gates)
-            feedback = matrix.weight == "weight_hh"
-            site.blocks.append(Block(names, kind, weight, bias, a, g, feedback))
+            arrangement = Arrangement.stacked(weight, len(matrix.gates))
+            form = Form(kind, matrix, counts, claim(matrix.bias), arrangement)
+            form.add_block(site, weight, recipe, self.recorder.kernels)
             self._site_of[weight] = site
         if site.blocks:
             self.sites.append(site)
-
-
-def _unmasked(weight: Tensor | None) -> Tensor | None:
-    """Return the parameter behind ``parameter * mask``, and any other weight as it is."""
-    node: Any = weight.grad_fn if type(weight) is Tensor else None
-    if type(node).__name__ != "MulBackward0":
-        return weight
-    return next((n.variable for n, _ in node.next_functions if hasattr(n, "variable")), weight)
-
-
-def join(*parts: str) -> str:
-    """Join the parts of a dotted name, leaving out the empty ones."""
-    return ".".join(part for part in parts if part)

@@ -1,75 +1,141 @@
 """Send the calls of a model's recurrent layers to the native CPU kernels."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from typing import Any, ClassVar, TypeVar
 
 import torch
 from torch import Tensor, nn
 
-from ..kernels._cell import STOCK
+from .. import _torch
+from ..kernels._cell import STOCK, Weights
 from ..kernels._layer_stack import Pass, Stack, run_direction
-from ..kernels.cpu import library
-from ..kernels.cpu.library import DTYPES, serves
+from ..kernels._memory import require_backed
+from ..kernels.cpu import library, loop
+from ..kernels.cpu.library import DTYPES, fits
 from . import override
 from .override import Function
 
 _Model = TypeVar("_Model", bound=nn.Module)
+_WHAT = "a recurrent layer's tensor"
+_LEAST_WEIGHTS, _SMALL_BATCH = 2**18, 8
 
 
 def _stack(name: str, *args: Any) -> Any:
     stack = Stack.parse(*args)
-    if serves(stack.x, (*stack.states, *stack.flat)):
+    if fits(stack.x, (*stack.states, *stack.flat)):
         return stack.run_fused(STOCK[name])
+    require_backed((stack.x, *stack.states, *stack.flat), _WHAT)
     return getattr(torch, name)(*args)
 
 
+def _cell(name: str, x: Tensor, hx: Tensor | Sequence[Tensor], *weights: Any) -> Any:
+    states = [hx] if isinstance(hx, Tensor) else hx
+    cell, named = STOCK[name], Weights(*weights)
+    found = loop.find(cell, named) if x.dim() == 2 and fits(x, states) else None
+    batch, shapes = x.shape[0], [t.shape for t in (x, *states)]
+    widths = (found.layer.input, *found.layer.widths) if found else ()
+    if shapes != [(batch, width) for width in widths] or x.dtype != named.weight_hh.dtype:
+        require_backed((x, *states, *weights), _WHAT)
+        return getattr(torch, f"{name}_cell")(x, hx, *weights)
+    initial = [state.unsqueeze(0) for state in states]
+    h, _, *c = run_direction(Pass(cell, x, [batch], initial, named, False, True, (), found))
+    return (h, c[0].squeeze(0).clone()) if c else h  # A view cannot be detached in place.
+
+
 def _direction(call: Pass) -> tuple[Tensor, ...]:
-    return run_direction(call._replace(fused=serves(call.x, (*call.initial, *call.weights))))
+    if not (is_fused := fits(call.x, (*call.initial, *call.weights))):
+        require_backed((call.x, *call.initial, *call.weights), _WHAT)
+    return run_direction(call._replace(fused=is_fused))
 
 
-_STAND_INS: dict[Function, Function] = {getattr(torch, n): partial(_stack, n) for n in STOCK}
-_STAND_INS[run_direction] = _direction
+_STAND_INS: dict[Function, Function] = {
+    **{getattr(torch, name): partial(_stack, name) for name in STOCK},
+    **{getattr(torch, f"{name}_cell"): partial(_cell, name) for name in STOCK},
+    run_direction: _direction,
+}
 _STOCK_FORWARDS = (nn.GRU.forward, nn.LSTM.forward, nn.RNN.forward)
 
 
 class Fuser:
-    """The handler that turns torch's calls into fused passes, which a capture then sees."""
+    """The handler that turns torch's calls into fused passes, which a capture then sees.
+
+    Attributes:
+        refusal: why it left the last call to torch, if it did.
+    """
 
     rank: ClassVar[int] = 1
+
+    def __init__(self) -> None:
+        self.refusal = ""
 
     @staticmethod
     def stand_in(function: Function) -> Function:
         return _STAND_INS.get(function, function)
 
     def wants(self, module: Any, args: tuple[Any, ...]) -> bool:
-        """Leave other devices to torch, and a single time step, which cannot repay the packing."""
-        if type(module).forward not in _STOCK_FORWARDS or not args or type(args[0]) is not Tensor:
-            return True
-        x = args[0]
-        return x.is_cpu and x.dim() > 1 and x.shape[module.batch_first and x.dim() == 3] > 1
+        if torch.compiler.is_compiling():  # It can compile a cell, but no whole layer.
+            return isinstance(module, nn.RNNBase)
+        self.refusal = _refusal(module, args[0] if args else None)
+        return not self.refusal
+
+    def around(self, module: nn.Module, call: Callable[[], Any]) -> Any:
+        return call()
 
     def traceable(self, module: nn.Module) -> None:
         return None
 
 
-_FOR_GOOD = Fuser()
+class _ForGood(Fuser):
+    """That of :func:`fuse`, which no optimizer takes away."""
+
+
+def _refusal(module: Any, x: Any) -> str:
+    if isinstance(x, Tensor) and not x.is_cpu:
+        return "its input is not on the CPU"
+    if torch.is_autocast_enabled("cpu"):
+        return "autocast is on"
+    if _torch.is_intercepted() or override.is_traced():
+        return "a mode or a tracer must see torch's operations"
+    is_step = isinstance(module, nn.RNNCellBase)
+    if type(module).forward in _STOCK_FORWARDS and isinstance(x, Tensor) and x.dim() > 1:
+        is_step = x.shape[module.batch_first and x.dim() == 3] == 1
+    if not is_step:
+        return ""
+    # For one time step, all that the kernels save is a pass over the weights' gradients.
+    gates = (
+        4
+        if isinstance(module, nn.LSTM | nn.LSTMCell)
+        else 3
+        if isinstance(module, nn.GRU | nn.GRUCell)
+        else 1
+    )
+    weights = gates * module.hidden_size * (module.input_size + module.hidden_size)
+    batch = x.shape[:-1].numel() if isinstance(x, Tensor) else 1
+    if not torch.is_grad_enabled() or weights < _LEAST_WEIGHTS * max(1, batch / _SMALL_BATCH):
+        return "torch is as fast for one time step of this size, or with no gradients"
+    return ""
 
 
 def is_recurrent(module: nn.Module) -> bool:
     """Tell whether the kernels can run a module."""
-    return isinstance(module, nn.RNNBase)
+    return isinstance(module, nn.RNNBase | nn.RNNCellBase)
+
+
+def why_not(module: nn.Module) -> str:
+    """Say why a recurrent layer is not on the kernels, or nothing if it is."""
+    fusers = [handler for handler in override.handlers(module) if isinstance(handler, Fuser)]
+    if not fusers:
+        return "kernels=False"
+    for parameter in module.parameters():
+        if not parameter.is_cpu or parameter.dtype not in DTYPES:
+            return f"its weights are {parameter.dtype} on {parameter.device}"
+    return "the kernels were not built" if library.load() is None else fusers[0].refusal
 
 
 def describe(modules: Iterable[nn.Module]) -> str:
     """Say what runs the recurrent layers among ``modules``."""
-    fused = any(
-        isinstance(handler, Fuser)
-        and all(p.is_cpu and p.dtype in DTYPES for p in module.parameters())
-        for module in filter(is_recurrent, modules)
-        for handler in override.handlers(module)
-    )
-    loaded = library.load() if fused else None
+    loaded = None if all(map(why_not, filter(is_recurrent, modules))) else library.load()
     return "torch" if loaded is None else f"native {loaded.instruction_set}"
 
 
@@ -87,5 +153,6 @@ def fuse(model: _Model) -> _Model:
     if not isinstance(model, nn.Module):
         raise TypeError(f"fuse needs a torch.nn.Module, not {type(model).__name__}")
     for module in filter(is_recurrent, model.modules()):
-        override.attach(module, _FOR_GOOD)
+        if not any(type(handler) is _ForGood for handler in override.handlers(module)):
+            override.attach(module, _ForGood())
     return model

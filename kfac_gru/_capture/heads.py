@@ -6,7 +6,7 @@ from typing import Any
 from torch import Tensor
 
 from .. import _torch
-from .._curvature.block import Site
+from .._curvature.site import Site
 
 
 class HeadFinder:

@@ -13,8 +13,10 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from .. import _torch
-from .._curvature.block import Site
+from .._curvature.site import Site
 from .._settings import Settings
+from ..kernels._memory import require_backed
+from .catalog import Catalog
 from .compiled import brings_rows
 from .heads import HeadFinder
 
@@ -49,7 +51,8 @@ class _Tap(torch.autograd.Function):
 
 
 def _read_saved(read: Reader, ctx: Any, grads: Tensors) -> None:
-    read(ctx.saved_tensors, grads)
+    require_backed((*(saved := ctx.saved_tensors), *grads), "a layer's input or gradient")
+    read(saved, grads)
 
 
 def _read_graph(sites: Sequence[Site], graph: object, read: Listener, *arguments: Any) -> None:
@@ -65,7 +68,7 @@ def _read_graph(sites: Sequence[Site], graph: object, read: Listener, *arguments
 def plain_arithmetic(like: Tensor) -> Iterator[None]:
     """Switch off autograd and autocast."""
     device = like.device.type
-    casting = torch.is_autocast_enabled(device)
+    casting = not like.is_meta and torch.is_autocast_enabled(device)
     with torch.no_grad(), torch.autocast(device, enabled=False) if casting else nullcontext():
         yield
 
@@ -117,15 +120,22 @@ class Recorder:
         self.recipe, self.path, self.kernels = recipe, path, kernels
         self.step = 0
         self.sites: list[Site] = []
+        self.catalog = Catalog(recipe, kernels)
         self.trained: set[Tensor] = set()
         self.layouts: dict[object, bool] = {}
         self.trials: Counter[object] = Counter()
         self.mismatched = self.has_ddp = False
         self._in_curvature = False
+        self._flushing = -1
         self._heads: HeadFinder | None = None
         self._source = _Source.NONE
         # A weight whose .grad the rows belong to, and that gradient's version after backward.
         self._witness: tuple[Tensor, int] | None = None
+
+    @property
+    def every_site(self) -> list[Site]:
+        """The plan's sites, and those that this step has found."""
+        return [*self.sites, *(self.catalog.found[weight][1] for weight in self.catalog.new)]
 
     def trained_weight(self, site: Site) -> Tensor | None:
         """Return a weight of ``site`` that is being trained, if there is one."""
@@ -146,7 +156,7 @@ class Recorder:
     def listener(self, sites: Sequence[Site], read: Listener) -> Listener | None:
         """During forward, wrap ``read`` so that it runs only in a backward pass that counts."""
         weight = next((w for w in map(self.trained_weight, sites) if w is not None), None)
-        if weight is None or not torch.is_grad_enabled() or in_graph_capture():
+        if weight is None or weight.is_meta or not torch.is_grad_enabled() or in_graph_capture():
             return None
         node = torch.autograd.graph.get_gradient_edge(weight).node
         read = partial(_read_graph, sites, object(), read)
@@ -160,6 +170,8 @@ class Recorder:
                 graph = _torch.running_node_id()
                 listen = partial(_read_graph, [site], graph, read)
                 self._backward(weight, node, self._in_curvature, listen, saved, grads)
+                with plain_arithmetic(weight):
+                    site.flush()  # The compiled graph will use that memory again.
 
     def _backward(
         self, weight: Tensor, node: Any, own_forward: bool, read: Listener, *arguments: Any
@@ -179,14 +191,22 @@ class Recorder:
             _torch.after_backward(partial(self._note_gradient, weight))
         if source > self._source:
             self._source = source
-            self._heads = HeadFinder(self.sites) if self.recipe._needs.orderless else None
-            for site in self.sites:
+            self._heads = HeadFinder(self.every_site) if self.recipe._needs.orderless else None
+            for site in self.every_site:
                 site.clear()
         if source == self._source:
             with plain_arithmetic(weight):
                 read(*arguments)
             if self._heads is not None:
                 self._heads.note()
+            if self._flushing != (now := _torch.backward_id()):
+                self._flushing = now
+                _torch.after_backward(partial(self._flush, weight))
+
+    def _flush(self, like: Tensor) -> None:
+        with plain_arithmetic(like):
+            for site in self.every_site:
+                site.flush()
 
     def _note_gradient(self, weight: Tensor) -> None:
         if weight.grad is not None:
@@ -208,7 +228,7 @@ class Recorder:
     def clear(self) -> None:
         """Drop all rows."""
         self._witness, self._source, self._heads = None, _Source.NONE, None
-        for site in self.sites:
+        for site in self.every_site:
             site.clear()
 
     @contextmanager

@@ -8,12 +8,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from .._curvature.block import CutRows, Site
+from .._curvature.site import CutRows, Site
 from .._guard import real_type
 from ..kernels._cell import Weights
 from ..kernels._layer_stack import Pass, run_direction
-from ..kernels.cpu.sweep import reserve_widths
-from .base import Capture, Matrix, join
+from ..kernels.cpu.layer import reserve_widths
+from .base import Capture
+from .forms import Matrix, join
 from .recorder import Tensors
 from .sweep import Sample, Sweep
 
@@ -63,26 +64,37 @@ class RecurrentCapture(Capture):
         site = Site(path + "_reverse" * reverse, path)
         self.add_site(module, site, "recurrent", self.kind.matrices, free, suffix)
 
-    def stand_in(self, function: Callable[..., Any]) -> Callable[..., Any]:
-        return self.run_direction if function is run_direction else super().stand_in(function)
+    def replace(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        return self.run_direction if function is run_direction else super().replace(function)
+
+    def _sites(self, weights: Weights) -> list[Site]:
+        """Return the layer's own site, and one for each weight that is computed from another."""
+        return self.sites_of("recurrent", self.kind.matrices, weights._asdict())
 
     def run_direction(self, call: Pass) -> tuple[Tensor, ...]:
         """Run one direction, and read its rows from the reserve if it leaves them there."""
-        recorder, site = self.recorder, self.site_of(call.weights)
-        if call.fused and site and recorder.path != "recompute" and recorder.recipe.through_time:
+        recorder, sites = self.recorder, self._sites(call.weights)
+        if call.fused and sites and recorder.path != "recompute" and recorder.recipe.through_time:
             widths = reserve_widths(call.cell, call.weights)
-            read = recorder.listener([site], partial(self._read_reserve, site, call.sizes, widths))
+            read = recorder.listener(sites, partial(self._read_reserve, sites, call.sizes, widths))
             return run_direction(call._replace(observers=(*call.observers, read)) if read else call)
         return self.tap_layer(
             call.x, call.initial, [call.weights], [call.reverse], call.sizes, run_direction(call)
         )
 
     def _read_reserve(
-        self, site: Site, sizes: list[int], widths: dict[str, int], x: Tensor, reserve: Tensor
+        self,
+        sites: list[Site],
+        sizes: list[int],
+        widths: dict[str, int],
+        x: Tensor,
+        reserve: Tensor,
     ) -> None:
         parts = reserve.unsqueeze(1).split(list(widths.values()), 2)
-        rows = self.kind.from_reserve(dict(zip(widths, parts, strict=True), x=x.unsqueeze(1)))
-        site.add(rows, len(x), "fused", self._sample(site, sizes, x).rows)
+        named = dict(zip(widths, parts, strict=True), x=x.unsqueeze(1))
+        rows = self.kind.from_reserve(named | {"h": named.get("masked", named["h"])})
+        for site in sites:
+            site.add(rows, len(x), "fused", self._sample(site, sizes, x).rows)
 
     def _sample(self, site: Site, sizes: list[int], like: Tensor) -> Sample:
         return Sample(sizes, self.recorder.choose(site, sizes[0], sum(sizes) / sizes[0]), like)
@@ -106,7 +118,7 @@ class RecurrentCapture(Capture):
         ``x`` and the rows are ``[steps, batch, width]``, or packed as ``sizes`` says.
         States are ``[directions, batch, width]``; ``weights`` and ``reverse`` go by direction.
         """
-        sites = [self.site_of(direction) for direction in weights]
+        sites = [self._sites(direction) for direction in weights]
         if not any(sites) or not torch.is_grad_enabled():
             return tuple(outputs)
         y = outputs[0]
@@ -115,13 +127,15 @@ class RecurrentCapture(Capture):
             y = y.detach().clone()
         if read is None or x.dtype != y.dtype:
             x = x.detach().clone()
-        saved = [x, y, *initial, *(tensor for direction in weights for tensor in direction)]
+        # Stock layers let some weights be edited before backward, so their versions do not count.
+        loose = (t if t is None else t.data for direction in weights for t in direction)
+        saved = [x, y, *initial, *loose]
         backward = partial(self._backward, sites, reverse, sizes, read or self.read)
-        return self.recorder.tap([site for site in sites if site], outputs, saved, backward)
+        return self.recorder.tap([site for own in sites for site in own], outputs, saved, backward)
 
     def _backward(
         self,
-        sites: Sequence[Site | None],
+        sites: Sequence[list[Site]],
         reverse: Sequence[bool],
         sizes: list[int],
         read: Callable[[Direction], None],
@@ -129,8 +143,8 @@ class RecurrentCapture(Capture):
         grads: Tensors,
     ) -> None:
         total = sum(sizes)
-        for index, site in enumerate(sites):
-            if site is not None and (weight := self.recorder.trained_weight(site)) is not None:
+        for index, site in ((i, site) for i, own in enumerate(sites) for site in own):
+            if (weight := self.recorder.trained_weight(site)) is not None:
                 sample = self._sample(site, sizes, weight)
                 build = partial(self._sweep, saved, grads, sample, index, reverse[index], weight)
                 read(Direction(site, index, total, sample, build))
@@ -148,6 +162,9 @@ class RecurrentCapture(Capture):
         x, y, *initial = (tensor for tensor in saved[: len(grads) + 1] if tensor is not None)
         first = len(grads) + 1 + index * len(Weights._fields)
         weights = [t if t is None else t.to(dtype) for t in saved[first:][: len(Weights._fields)]]
+        named = Weights._make(weights)
+        if named.mask is not None:
+            named = named._replace(mask=sample.of_states(named.mask))
         width = initial[0].shape[2]
         own = slice(index * width, (index + 1) * width)
         states = [sample.of_states(state[index]).to(dtype) for state in initial]
@@ -164,7 +181,7 @@ class RecurrentCapture(Capture):
                 else sample.of_states(grad[index]).to(dtype, copy=True)
                 for state, grad in zip(states, finals, strict=True)
             ],
-            weights=Weights._make(weights),
+            weights=named,
             batch_sizes=sample.batch_sizes,
             reverse=reverse,
             through_time=self.recorder.recipe.through_time,

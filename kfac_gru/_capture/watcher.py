@@ -1,21 +1,22 @@
 """Which modules of a model carry an optimizer's handlers, and when."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from torch import nn
 
 from . import override
-from .base import Capture
 from .fused import Fuser, is_recurrent
+
+Handlers = Mapping[nn.Module, Sequence[override.Handler]]
 
 
 class Watcher:
     """Attaches the captures for statistics steps, and the kernels for as long as it lives."""
 
     def __init__(self) -> None:
-        self._captures: dict[nn.Module, Capture] = {}
-        self._fusers: dict[nn.Module, Fuser] = {}
+        self._captures: Handlers = {}
+        self._fusers: Handlers = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Watcher, (), (self._captures, list(self._fusers))
@@ -35,21 +36,26 @@ class Watcher:
 
     def fuse(self, modules: Iterable[nn.Module]) -> None:
         """Run the recurrent layers among ``modules``, and no others, on the native CPU kernels."""
-        fusers = {m: self._fusers.get(m) or Fuser() for m in modules if is_recurrent(m)}
+        fusers = {m: self._fusers.get(m) or [Fuser()] for m in modules if is_recurrent(m)}
         _exchange(self._fusers, fusers)
         self._fusers = fusers
 
-    def watch(self, captures: dict[nn.Module, Capture]) -> None:
+    def watch(self, captures: Handlers) -> None:
         """Attach ``captures``, and detach all others."""
         _exchange(self._captures, captures)
         self._captures = captures
 
+    def repair(self) -> None:
+        """Attach again where other code has deleted a module's ``forward``."""
+        for handlers in (self._fusers, self._captures):
+            _exchange({}, {m: own for m, own in handlers.items() if "forward" not in vars(m)})
 
-def _exchange(
-    old: Mapping[nn.Module, override.Handler], new: Mapping[nn.Module, override.Handler]
-) -> None:
-    for module, handler in new.items():
-        override.attach(module, handler)
-    for module, handler in old.items():
-        if new.get(module) is not handler:
-            override.detach(module, handler)
+
+def _exchange(old: Handlers, new: Handlers) -> None:
+    for module, handlers in new.items():
+        for handler in handlers:
+            override.attach(module, handler)
+    for module, handlers in old.items():
+        for handler in handlers:
+            if handler not in new.get(module, ()):
+                override.detach(module, handler)

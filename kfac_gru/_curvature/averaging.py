@@ -15,8 +15,8 @@ from .._guard import Flag
 from .._settings import Settings
 from ..distributed._communicator import Communicator
 from ..kernels._moments import blend
-from .block import Site
 from .factor import Factor, diagonal
+from .site import Site
 
 
 def fold(

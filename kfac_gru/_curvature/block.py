@@ -1,7 +1,6 @@
 """Blocks: a weight tensor and its bias, tied to the Kronecker factors that precondition them."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 import torch
@@ -10,8 +9,6 @@ from torch import Tensor
 from .factor import Factor
 
 Kind = Literal["recurrent", "dense", "embedding", "attention"]
-#: By key, ``[rows, count, width]``, or its parts along ``count`` where to join them takes a copy.
-CutRows = Mapping[str, Tensor | tuple[Tensor, ...]]
 
 
 def overwritten(old: Tensor | None, new: Tensor) -> Tensor:
@@ -19,6 +16,38 @@ def overwritten(old: Tensor | None, new: Tensor) -> Tensor:
     if old is None or (old.shape, old.dtype, old.device) != (new.shape, new.dtype, new.device):
         return new
     return old.copy_(new)
+
+
+class Arrangement(NamedTuple):
+    """How a weight is a stack ``shape`` of matrices: cut into ``sizes``, and put in ``order``."""
+
+    sizes: tuple[int, ...]
+    order: tuple[int, ...]
+    shape: tuple[int, int, int]
+
+    @staticmethod
+    def stacked(weight: Tensor, gates: int) -> "Arrangement":
+        """Return that of a weight whose first dimension runs through the gates' rows."""
+        shape = gates, len(weight) // gates, weight.shape[1:].numel()
+        return Arrangement(tuple(weight.shape), tuple(range(weight.dim())), shape)
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether the entries keep their order."""
+        return list(self.order) == sorted(self.order)
+
+    def view(self, tensor: Tensor) -> Tensor:
+        """Return an alias of a tensor like the weight, whose entries are in the stack's order."""
+        return tensor if self.is_plain else tensor.reshape(self.sizes).permute(self.order)
+
+    def matrices(self, tensor: Tensor) -> Tensor:
+        """Return the entries of a tensor like the weight as ``[gates, rows, columns]``."""
+        return self.view(tensor).reshape(self.shape)
+
+    def restore(self, matrices: Tensor, like: Tensor) -> Tensor:
+        """Undo :meth:`matrices`."""
+        turned = matrices.reshape([self.sizes[dim] for dim in self.order])
+        return turned.movedim(tuple(range(turned.dim())), self.order).reshape(like.shape)
 
 
 class Factors(NamedTuple):
@@ -62,7 +91,7 @@ class Side:
 
 @dataclass(eq=False)
 class Block:
-    """A weight tensor whose rows stack one matrix for each of ``names``, such as Wr, Wi and Wh."""
+    """A weight tensor that stacks one matrix for each of ``names``, such as Wr, Wi and Wh."""
 
     names: tuple[str, ...]
     kind: Kind
@@ -70,6 +99,7 @@ class Block:
     bias: Tensor | None
     inputs: Side
     gradients: Side
+    arrangement: Arrangement
     #: Whether the input is the layer's own previous state.
     feedback: bool = False
     #: The size of each gate's update, ``[gates, 1, 1]``. It is set together with the roots.
@@ -80,8 +110,8 @@ class Block:
     @property
     def shape(self) -> tuple[int, int, int]:
         """The shape of what :meth:`join` returns."""
-        gates, columns = len(self.names), self.weight.shape[1:].numel()
-        return gates, len(self.weight) // gates, columns + (self.bias is not None)
+        gates, rows, columns = self.arrangement.shape
+        return gates, rows, columns + (self.bias is not None)
 
     @property
     def sides(self) -> tuple[Side, Side]:
@@ -94,7 +124,7 @@ class Block:
 
         An embedding keeps the transposed order of its table.
         """
-        matrix = values[self.weight].flatten(1)
+        matrix = self.arrangement.matrices(values[self.weight]).flatten(0, 1)
         if self.bias is not None:
             column = values[self.bias] if self.bias in values else matrix.new_zeros(len(matrix))
             matrix = torch.cat([matrix, column.unsqueeze(1)], 1)
@@ -104,8 +134,9 @@ class Block:
         """Undo :meth:`join`: map each parameter to its part."""
         matrix = matrices.flatten(0, 1)
         if self.bias is None:
-            return {self.weight: matrix.reshape(self.weight.shape)}
-        return {self.weight: matrix[:, :-1].view(self.weight.shape), self.bias: matrix[:, -1]}
+            return {self.weight: self.arrangement.restore(matrix, self.weight)}
+        weights = self.arrangement.restore(matrix[:, :-1], self.weight)
+        return {self.weight: weights, self.bias: matrix[:, -1]}
 
     @property
     def goes_by_rows(self) -> bool:
@@ -128,59 +159,3 @@ class Block:
             return {}
         pairs = zip(self.names, self.inputs.index, self.gradients.index, strict=True)
         return {name: Factors(a[i].clone(), g[j].clone()) for name, i, j in pairs}
-
-
-@dataclass(eq=False)
-class Site:
-    """The blocks that share their rows: a dense layer, or one recurrent layer and direction.
-
-    Attributes:
-        layer: the name without the direction.
-        factors: by the key under which a capture delivers their rows.
-        rows: how many rows this rank has seen in this step.
-        repeated: how many of those came again, from a second pass through one of ``graphs``.
-        graphs: the first backward pass through each graph that has brought rows.
-        calls: how many backward calls brought them.
-        path: how the last rows were captured.
-        pending: whether to watch for its rows at every step, until some have come.
-        load: the rows of all ranks in the last step that had any.
-        leads: whether this rank has found it to be an output layer in this step.
-        is_head: whether any rank did so, in the last step that could tell.
-    """
-
-    name: str
-    layer: str
-    blocks: list[Block] = field(default_factory=list)
-    factors: dict[str, Factor] = field(default_factory=dict)
-    rows: float = 0
-    repeated: float = 0
-    graphs: dict[object, int] = field(default_factory=dict)
-    calls: int = 0
-    path: str = ""
-    pending: bool = True
-    load: int = 0
-    leads: bool = False
-    is_head: bool = False
-
-    @property
-    def moments(self) -> list[Factor]:
-        """All that is summed and averaged: the factors, and their first moments."""
-        factors = self.factors.values()
-        return [*factors, *(factor.absolute for factor in factors if factor.absolute)]
-
-    def add(self, rows: CutRows, total: float, path: str, chosen: Tensor | None = None) -> None:
-        """Add a sample that stands for ``total`` rows: all of ``rows``, or the ``chosen`` ones."""
-        for key, factor in self.factors.items():
-            parts = (own,) if isinstance(own := rows[key], Tensor) else own
-            count = len(parts[0] if chosen is None else chosen)
-            factor.add(parts, chosen, total / count, self.blocks[0].weight)
-        self.rows += total
-        self.path = path
-
-    def clear(self) -> None:
-        """Drop this step's rows."""
-        self.rows = self.repeated = self.calls = 0
-        self.leads = False
-        self.graphs.clear()
-        for factor in self.moments:
-            factor.clear()

@@ -8,8 +8,9 @@ import math
 from collections.abc import Sequence
 
 from .._settings import Settings
-from .block import Block, Side, Site
+from .block import Block, Side
 from .factor import Factor
+from .site import Site
 
 _SMALL = 160  # Up to this width, a call costs more than its arithmetic.
 _LEAST_RANK = 8
@@ -17,12 +18,15 @@ _STEP_OVERHEAD = 5e7  # The operations that fit in the time which even the small
 _ROOT_SHARE, _LONGEST_STRETCH = 0.05, 4
 
 
-def is_dense(recipe: Settings, width: int, other: int) -> bool:
+def is_dense(recipe: Settings, width: int, other: int, is_left: bool = False) -> bool:
     """Tell whether a side gets a dense factor rather than a diagonal one.
 
     Summing it on one step in ``k`` costs ``width / (3 k other)`` of the layer's work: up to a
-    tenth when it is four times as wide as the ``other`` side, as a vocabulary is.
+    tenth when it is four times as wide as the ``other`` side, as a vocabulary is. The left
+    factors of a layer's gates take twice the memory of its weight, and a wide one seldom has a root.
     """
+    if is_left and width > recipe._needs.widest_left and recipe.max_dense == Settings.max_dense:
+        return False
     lopsided = recipe._needs.frugal and width > 4 * max(other, _SMALL)
     return width <= recipe.max_dense and not lopsided
 

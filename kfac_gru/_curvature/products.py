@@ -6,7 +6,8 @@ from torch import Tensor
 
 from ..distributed._communicator import Communicator
 from ..distributed._placement import assign
-from .block import Block, Site
+from .block import Block
+from .site import Site
 
 Matrices = dict[Block, Tensor]
 
@@ -18,12 +19,14 @@ class Products:
     Attributes:
         with_bias: whether the column of the bias takes part.
         group: the ranks that share the work, if any do.
+        local: the weights that the other ranks do not have.
     """
 
     sites: list[Site]
     with_bias: bool
     group: Communicator | None
     placement: str
+    local: set[Tensor]
 
     @property
     def is_plain(self) -> bool:
@@ -39,6 +42,8 @@ class Products:
 
         if (group := self.group) is None:
             return {block: product(block) for block in plain}
+        alone = {block: product(block) for block in plain if block.weight in self.local}
+        plain = {block: matrices for block, matrices in plain.items() if block not in alone}
         layers = {block: site.layer for site in self.sites for block in site.blocks}
         costs = [m.numel() * (m.shape[1] + m.shape[2]) for m in plain.values()]
         owners = assign(self.placement, costs, [layers[block] for block in plain], group.size)
@@ -47,4 +52,4 @@ class Products:
             for (block, m), owner in zip(plain.items(), owners, strict=True)
         }
         group.share("directions", list(results.values()), owners)
-        return results
+        return results | alone

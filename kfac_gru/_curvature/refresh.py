@@ -11,10 +11,11 @@ from .._settings import Settings
 from ..distributed._communicator import Communicator
 from ..distributed._placement import assign
 from ..kernels._moments import per_matrix
-from .block import Block, Side, Site
+from .block import Block, Side
 from .cost import root_rank
 from .factor import diagonal
 from .roots import inverse_roots, low_rank_roots
+from .site import Site
 from .units import input_scales, scaled
 
 _JOB_ELEMENTS = 2**13  # Smaller matrices of one factor, such as a depthwise layer's, go together.
@@ -66,7 +67,7 @@ def refresh(
                 f"no root of {side.factor.name} was found; the last one stays", stacklevel=2
             )
             continue
-        if rank:  # The stored shape does not depend on the batch.
+        if rank and not recipe._needs.compact:
             roots = torch.nn.functional.pad(roots, (0, 0, 0, roots.shape[2] - rank))
         side.replace_roots(roots, rank)
 

@@ -1,5 +1,6 @@
 """The layer kinds: for each, its matrices, its equations and its rows."""
 
+import torch
 from torch import nn
 
 from .._capture.base import Capture
@@ -9,6 +10,7 @@ from . import attention, conv, dense, gru, gru_variant, lstm, rnn
 _KINDS: tuple[type[Capture], ...] = (
     gru_variant.GRUVariantCapture,
     gru.GRUCapture,
+    lstm.LSTMVariantCapture,
     lstm.LSTMCapture,
     rnn.RNNVariantCapture,
     rnn.RNNCapture,
@@ -21,4 +23,6 @@ _KINDS: tuple[type[Capture], ...] = (
 
 def capture_type(module: nn.Module) -> type[Capture] | None:
     """Return the capture for a module, if its kind has blocks."""
+    if isinstance(module, torch.jit.ScriptModule):
+        return None
     return next((kind for kind in _KINDS if kind.accepts(module)), None)

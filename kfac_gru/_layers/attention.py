@@ -10,11 +10,12 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from .._capture.base import Capture, Matrix, join
+from .._capture.base import Capture
 from .._capture.compiled import Tap, Traceable
+from .._capture.forms import LINEAR, Matrix, join
 from .._capture.recorder import Tensors, to_device
-from .._curvature.block import Site
-from .dense import LINEAR, read_linear
+from .._curvature.site import Site
+from .dense import read_linear
 
 _PARTS = ("q", "k", "v")
 _IN, _OUT = range(2)  # Where a compiled call is tapped.
@@ -67,7 +68,7 @@ class AttentionCapture(Capture):
         weights = [given[f"{name}_proj_weight"] for name in names]
         inputs = given["query"], given["key"], given["value"]
         parts: Sequence[Tensor] = _project(inputs, weights, given["in_proj_bias"])
-        if (site := self.site_of(weights)) is not None:
+        for site in self.sites_of("attention", [_STACKED] if len(weights) == 1 else _APART, given):
             saved = [x.to(parts[0].dtype).contiguous() for x in inputs]
             parts = self.recorder.tap([site], parts, saved, partial(self._read, site))
 
@@ -78,7 +79,7 @@ class AttentionCapture(Capture):
         given |= {"use_separate_proj_weight": True, "in_proj_bias": None, "out_proj_bias": None}
         mixed, attention = self.function(**given)
         output = functional.linear(mixed, weight, bias)
-        if (site := self.site_of([weight])) is not None:
+        for site in self.sites_of("attention", [LINEAR], {"weight": weight, "bias": bias}):
             read = partial(read_linear, self.recorder, site)
             (output,) = self.recorder.tap([site], [output], [mixed], read)
         return output, attention

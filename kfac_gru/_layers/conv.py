@@ -8,9 +8,10 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from .._capture.base import Capture, Matrix
+from .._capture.base import Capture
+from .._capture.forms import Matrix
 from .._capture.recorder import Reader, Tensors
-from .._curvature.block import Site
+from .._curvature.site import Site
 
 
 class ConvCapture(Capture):
@@ -29,8 +30,8 @@ class ConvCapture(Capture):
         self._kernel, self._groups = module.kernel_size, module.groups
         index = tuple(range(module.groups))
         gates = ("",) if module.groups == 1 else tuple(f"group{group}" for group in index)
-        matrix = Matrix("weight", "bias", gates, ("a", index), ("g", index))
-        self.add_site(module, Site(name, name), "dense", [matrix], free)
+        self._matrix = Matrix("weight", "bias", gates, ("a", index), ("g", index))
+        self.add_site(module, Site(name, name), "dense", [self._matrix], free)
 
     def call(
         self,
@@ -43,10 +44,12 @@ class ConvCapture(Capture):
         groups: int = 1,
     ) -> Tensor:
         output: Tensor = self.function(input, weight, bias, stride, padding, dilation, groups)
-        if (site := self.site_of([weight])) is None:
-            return output
-        read = partial(self._read, site, stride, padding, dilation)
-        return self.recorder.tap([site], [output], [input.to(output.dtype)], read)[0]
+        if (weight.shape[2:], groups) != (self._kernel, self._groups):
+            return output  # Another layer's call, inside a module that holds both.
+        for site in self.sites_of("dense", [self._matrix], {"weight": weight, "bias": bias}):
+            read = partial(self._read, site, stride, padding, dilation)
+            (output,) = self.recorder.tap([site], [output], [input.to(output.dtype)], read)
+        return output
 
     def plain_reader(self, module: nn.Conv1d | nn.Conv2d, site: Site) -> Reader | None:
         read = partial(self._read, site, module.stride, module.padding, module.dilation)

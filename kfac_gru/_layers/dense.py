@@ -8,11 +8,14 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from .._capture.base import Capture, Matrix
+from .._capture.base import Capture
+from .._capture.forms import LINEAR
+from .._capture.override import StandIn
+from .._capture.products import Products
 from .._capture.recorder import Reader, Recorder, Tensors
-from .._curvature.block import Site
+from .._curvature.site import Site
 
-LINEAR = Matrix("weight", "bias", ("",), ("a", (0,)), ("g", (0,)))
+_TABLE = LINEAR._replace(bias=None)
 
 
 def read_linear(recorder: Recorder, site: Site, saved: Tensors, grads: Tensors) -> None:
@@ -25,6 +28,8 @@ def read_linear(recorder: Recorder, site: Site, saved: Tensors, grads: Tensors) 
 
 
 class LinearCapture(Capture):
+    """Declares the block, with its bias. The rows come as those of any other product do."""
+
     modules = (nn.Linear,)
 
     @classmethod
@@ -34,21 +39,11 @@ class LinearCapture(Capture):
         return super().accepts(module) and not isinstance(module, attention)
 
     @property
-    def function(self) -> Callable[..., Any]:
-        return functional.linear
+    def stand_in(self) -> StandIn:
+        return Products(self.recorder)
 
     def declare(self, module: nn.Linear, name: str, free: set[Tensor]) -> None:
         self.add_site(module, Site(name, name), "dense", [LINEAR], free)
-
-    def call(self, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-        output = functional.linear(input, weight, bias)
-        site = self.site_of([weight])
-        if site is None or input.layout != torch.strided or input.is_nested:
-            return output
-        # Where torch works on a copy of the input, the caller may overwrite the original.
-        saved = [input.to(output.dtype).contiguous()]
-        read = partial(read_linear, self.recorder, site)
-        return self.recorder.tap([site], [output], saved, read)[0]
 
     def plain_reader(self, module: nn.Linear, site: Site) -> Reader:
         return partial(read_linear, self.recorder, site)
@@ -64,16 +59,16 @@ class EmbeddingCapture(Capture):
         return functional.embedding
 
     def declare(self, module: nn.Embedding, name: str, free: set[Tensor]) -> None:
-        self.add_site(module, Site(name, name), "embedding", [LINEAR._replace(bias=None)], free)
+        self.add_site(module, Site(name, name), "embedding", [_TABLE], free)
 
     def call(
         self, input: Tensor, weight: Tensor, padding_idx: int | None = None, **options: Any
     ) -> Tensor:
         output = functional.embedding(input, weight, padding_idx, **options)
-        if (site := self.site_of([weight])) is None:
-            return output
-        read = partial(self._read, site, padding_idx)
-        return self.recorder.tap([site], [output], [input], read)[0]
+        for site in self.sites_of("embedding", [_TABLE], {"weight": weight}):
+            read = partial(self._read, site, padding_idx)
+            (output,) = self.recorder.tap([site], [output], [input], read)
+        return output
 
     def plain_reader(self, module: nn.Embedding, site: Site) -> Reader:
         return partial(self._read, site, module.padding_idx)

@@ -6,12 +6,12 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import linear
 
-from .._capture.base import Matrix
 from .._capture.cudnn import Equations, ReserveReader
+from .._capture.forms import Matrix
 from .._capture.recurrent import Direction, Kind, Rows
 from .._capture.stock import StockCapture
 from .._capture.sweep import Sweep
-from .._curvature.block import CutRows
+from .._curvature.site import CutRows
 from ..kernels._gates import SLOTS, Gates, gate_gradients, gru_gate_forward
 from ..kernels._layer_stack import Stack
 
@@ -34,7 +34,7 @@ def _from_gates(sweep: Sweep, gates: Gates) -> Rows:
 
 
 def _recompute(sweep: Sweep) -> Rows:
-    weight_ih, weight_hh, bias_ih, bias_hh, _ = sweep.weights
+    weight_ih, weight_hh, bias_ih, bias_hh, *_ = sweep.weights
     assert weight_ih is not None
     gates = gru_gate_forward(sweep.x, sweep.h_prev, weight_ih, weight_hh, bias_ih, bias_hh)
     return _from_gates(sweep, gates)

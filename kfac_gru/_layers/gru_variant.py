@@ -6,17 +6,18 @@ import torch
 from torch import Tensor
 from torch.nn.functional import linear
 
-from .._capture.base import Matrix
+from .._capture.forms import Matrix
 from .._capture.recurrent import Kind, Rows
 from .._capture.sweep import Sweep
 from .._capture.variant import VariantCapture
-from .._curvature.block import CutRows
+from .._curvature.site import CutRows
 from ..kernels._cell import Cell, gru_gates, project
 from ..nn._layers import GRU
+from . import unrolled
 
 
 def _rows(cell: Cell, sweep: Sweep) -> Rows:
-    weight_ih, weight_hh, bias_ih, bias_hh, _ = sweep.weights
+    weight_ih, weight_hh, bias_ih, bias_hh, *_ = sweep.weights
     h = sweep.h_prev
     projected = project(sweep.x, weight_ih, bias_ih, 3)
     *pre, hfc = gru_gates(cell, projected, h, weight_hh, bias_hh)
@@ -77,5 +78,6 @@ class GRUVariantCapture(VariantCapture):
     modules = (GRU,)
 
     def declare(self, module: GRU, name: str, free: set[Tensor]) -> None:
-        self.kind = _kind(module.config._cell())
+        cell = module.config._cell()
+        self.kind = unrolled.adapted(_kind(cell), cell, module.config)
         self.declare_variant(module, name, free)

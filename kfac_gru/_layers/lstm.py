@@ -9,16 +9,19 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import linear
 
-from .._capture.base import Matrix
+from .._capture.forms import Matrix
 from .._capture.recurrent import Kind, Rows
 from .._capture.stock import StockCapture
 from .._capture.sweep import Sweep
+from .._capture.variant import VariantCapture
+from ..kernels._cell import STOCK, project
+from ..nn._layers import LSTM
+from . import unrolled
 
 
 def _rows(sweep: Sweep) -> Rows:
-    weight_ih, weight_hh, bias_ih, bias_hh, projection = sweep.weights
-    assert weight_ih is not None
-    pre = linear(sweep.x, weight_ih, bias_ih) + linear(sweep.h_prev, weight_hh, bias_hh)
+    weight_ih, weight_hh, bias_ih, bias_hh, projection, *_ = sweep.weights
+    pre = project(sweep.x, weight_ih, bias_ih, 4) + linear(sweep.h_prev, weight_hh, bias_hh)
     i, f, n, o = pre.chunk(4, 1)
     i, f, n, o = i.sigmoid(), f.sigmoid(), n.tanh(), o.sigmoid()
 
@@ -77,3 +80,14 @@ class LSTMCapture(StockCapture):
 
     def declare(self, module: nn.Module, name: str, free: set[Tensor]) -> None:
         self.declare_stock(module, name, free, "lstm")
+
+
+class LSTMVariantCapture(VariantCapture):
+    """A :class:`kfac_gru.nn.LSTM` that torch cannot run itself."""
+
+    modules = (LSTM,)
+
+    def declare(self, module: LSTM, name: str, free: set[Tensor]) -> None:
+        plain = _KIND._replace(matrices=_KIND.matrices[:2])
+        self.kind = unrolled.adapted(plain, STOCK["lstm"], module.config)
+        self.declare_variant(module, name, free)

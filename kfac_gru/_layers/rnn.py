@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import linear
 
-from .._capture.base import Matrix
+from .._capture.forms import Matrix
 from .._capture.recurrent import Kind, Rows
 from .._capture.stock import StockCapture
 from .._capture.sweep import Sweep
@@ -17,7 +17,7 @@ from ..nn._layers import RNN
 
 
 def _rows(activation: Activation, sweep: Sweep) -> Rows:
-    weight_ih, weight_hh, bias_ih, bias_hh, _ = sweep.weights
+    weight_ih, weight_hh, bias_ih, bias_hh, *_ = sweep.weights
     pre = project(sweep.x, weight_ih, bias_ih, 1) + linear(sweep.h_prev, weight_hh, bias_hh)
     _, g = activation.with_slope(pre)
     (carry,) = sweep.final_grads

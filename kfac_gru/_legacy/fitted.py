@@ -6,9 +6,10 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from .._curvature.block import Block, Site
+from .._curvature.block import Block
 from .._curvature.factor import diagonal
 from .._curvature.products import Matrices
+from .._curvature.site import Site
 from .._guard import Flag, real_type
 from .._settings import Needs
 from .._update.descent import descend

@@ -7,7 +7,8 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from .._curvature.block import Block, Site, overwritten
+from .._curvature.block import Block, overwritten
+from .._curvature.site import Site
 from .._guard import Gradients, real_type
 from .._update.rule import Shapes, State, Step, at_gradient_norm, owners
 from . import paced_arithmetic as arithmetic

@@ -214,6 +214,7 @@ class _Gates:
             if slot.grad is None:
                 continue
             rate = _rate(slot, weight)
+            start = weight
             moved = weight = weight * (1 - rate * slot.weight_decay * self.live)
             if slot.visited is not None:
                 visited = unit.arrange(slot, slot.visited)
@@ -221,7 +222,9 @@ class _Gates:
                 slot.visited.copy_(self.count.where(rows[..., :1], visited).flatten())
                 moved = weight / (1 + rate * unit.shrinkage * self.decay * gap)
             moved = moved - rate * slot.scale * self.size * u
-            slot.weight.copy_(weight.where(fixed, moved).reshape(slot.weight.shape))
+            # Another parameter on the same memory may have moved since this one was read.
+            others = unit.arrange(slot, slot.weight).to(weight) - start
+            slot.weight.copy_((weight.where(fixed, moved) + others).reshape(slot.weight.shape))
 
 
 def _rate(slot: Slot, like: Tensor) -> Any:

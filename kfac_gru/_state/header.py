@@ -4,16 +4,18 @@ import json
 from dataclasses import asdict, fields
 from typing import Any, NamedTuple
 
+from .._capture.forms import Findings
 from .._checks import require_count
 from .._recipe import Recipe
 from .._settings import Ramp
 
 VERSION = 6
+_COUNTS = ("step", "next_factors", "next_roots", "skipped")
 _FUNCTION = "function"  # Stands for a schedule that is the user's code.
 
 
 class Header(NamedTuple):
-    """The recipe is one JSON string, so that tools which walk a state see the same keys in all."""
+    """Two fields are JSON strings, so that tools which walk a state see the same keys in all."""
 
     version: int
     recipe: str
@@ -21,6 +23,7 @@ class Header(NamedTuple):
     next_factors: int
     next_roots: int
     skipped: int
+    findings: str
 
 
 def parse(stored: Any) -> Header:
@@ -32,10 +35,12 @@ def parse(stored: Any) -> Header:
             f"this state has format version {version}, but this release reads up to "
             f"{VERSION}: upgrade kfac_gru"
         )
-    counts = [int(stored[name]) for name in Header._fields[2:]]
-    for name, count in zip(Header._fields[2:], counts, strict=True):
+    counts = [int(stored[name]) for name in _COUNTS]
+    for name, count in zip(_COUNTS, counts, strict=True):
         require_count(f"a state's {name}", count, 0)
-    return Header(VERSION, str(stored["recipe"]), *counts)
+    findings = str(stored["findings"]) if version >= 6 else Findings().encode([])
+    step, next_factors, next_roots, skipped = counts
+    return Header(VERSION, str(stored["recipe"]), step, next_factors, next_roots, skipped, findings)
 
 
 def _plain(value: Any) -> Any:

@@ -7,16 +7,19 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .._curvature.block import Block, Side, Site
+from .._curvature.block import Block, Side
 from .._curvature.factor import Factor
 from .._curvature.refresh import root_count
+from .._curvature.site import Site
 from .._guard import real_type
 from .._plan import Plan
 from .._recipe import Recipe
 from .._update.rule import Shapes, State, owners
+from ..kernels._memory import require_backed
 
 Entry = dict[str, Tensor]
 _NO_ROOT = -1
+_ROOTS = frozenset(("A_root", "G_root"))
 _ON_HOST = ("status", "shape", "is_head")
 _NOTHING = torch.tensor([True, 0, False, _NO_ROOT, _NO_ROOT], device="cpu")  # A new "status".
 
@@ -37,7 +40,10 @@ def curvature_shapes(block: Block, recipe: Recipe) -> Shapes:
         count, *sizes = side.factor.shape
         cut = side.factor.bias and not recipe.precondition_bias
         shapes[letter], shapes[f"{letter}_seen"] = side.factor.shape, (count,)
-        shapes[f"{letter}_root"] = (root_count(side, recipe), *(size - cut for size in sizes))
+        sizes = [size - cut for size in sizes]
+        if recipe._needs.compact and len(sizes) == 2:
+            sizes[0] = 0 if side.roots is None else side.roots.shape[1]
+        shapes[f"{letter}_root"] = (root_count(side, recipe), *sizes)
     if recipe._needs.equilibrated:
         shapes["scales"] = (block.shape[0], 1, block.shape[2])
     if (absolute := block.inputs.factor.absolute) is not None:
@@ -59,15 +65,17 @@ def curvature_entry(site: Site, block: Block) -> Entry:
     return {name: tensor for name, tensor in found.items() if tensor is not None}
 
 
-def write(plan: Plan, recipe: Recipe, steps: bool, state: State) -> None:
+def write(plan: Plan, recipe: Recipe, steps: bool, state: State) -> set[str]:
     """Bring ``state`` up to date, with zeros for all that a trained parameter has yet to get.
 
     So a new optimizer has the keys and shapes of an old one, which is how
     ``torch.distributed.checkpoint`` learns what to load. ``steps`` adds the rule's tensors.
+    Returns the names that are ours.
     """
     blocks = {block.weight: (site, block) for site in plan.sites for block in site.blocks}
     trained = {parameter for parameter in plan.parameters if parameter.requires_grad}
     held_by = owners((block for _, block in blocks.values()), trained)
+    names = {"shape"}
     for parameter in plan.parameters:
         entry = state[parameter]
         if "shape" not in entry:
@@ -79,12 +87,27 @@ def write(plan: Plan, recipe: Recipe, steps: bool, state: State) -> None:
             site, block = blocks[parameter]
             shapes = curvature_shapes(block, recipe)
             entry |= {n: own for n, own in curvature_entry(site, block).items() if n in shapes}
-        for name, shape in (
-            shapes | (recipe._rule.shapes(parameter, block) if steps else {})
-        ).items():
-            if name not in entry:
+        shapes |= recipe._rule.shapes(parameter, block) if steps else {}
+        names |= shapes.keys()
+        for name, shape in shapes.items():
+            if name not in entry or (name in _ROOTS and entry[name].shape != shape):
                 device = "cpu" if name in _ON_HOST else parameter.device
                 entry[name] = torch.zeros(shape, dtype=_dtype(name, parameter), device=device)
+    return names
+
+
+def foreign(entry: Mapping[str, Any], ours: set[str]) -> Entry:
+    """Return what other code keeps in a parameter's entry."""
+    return {name: value for name, value in entry.items() if name not in ours}
+
+
+def padded(state: Mapping[str, Any]) -> dict[str, Any]:
+    """Return an entry whose roots have the shape of whole ones, whatever the batch has been."""
+    entry = dict(state)
+    for name in _ROOTS & entry.keys():
+        if (roots := entry[name]).dim() == 3 and (lacking := roots.shape[2] - roots.shape[1]):
+            entry[name] = torch.nn.functional.pad(roots, (0, 0, 0, lacking))
+    return entry
 
 
 def check(
@@ -123,6 +146,11 @@ def _problem(
         )
     for key in sorted(needed.keys() - entry.keys()):
         return f"this state is incomplete: it has no {key!r} for {name}"
+    for key, rank in zip(sorted(_ROOTS), entry.get("status", _NOTHING)[3:].tolist(), strict=False):
+        if len(allowed.get(key, ())) == 3 and entry[key].dim() == 3:
+            count, _, size = allowed[key]
+            least = 0 if rank == _NO_ROOT else rank if 0 < rank < size else size
+            allowed[key] = count, size if entry[key].shape[1] == size else least, size
     for key in allowed.keys() & entry.keys():
         if entry[key].shape != allowed[key]:
             shapes = f"{list(entry[key].shape)}, not {list(allowed[key])}"
@@ -141,12 +169,15 @@ def restore(entry: Mapping[str, Any], parameter: Tensor, copy: bool) -> Entry:
     restored = dict(entry)
     for name, value in _tensors(entry).items():
         device = "cpu" if name in _ON_HOST else parameter.device
-        restored[name] = value.to(device, _dtype(name, parameter), copy=copy)
+        is_foreign = not (value.is_floating_point() or name in _ON_HOST or name.endswith("_seen"))
+        dtype = value.dtype if is_foreign else _dtype(name, parameter)
+        restored[name] = value.to(device, dtype, copy=copy)
     return restored
 
 
 def _tensors(entry: Mapping[str, Any]) -> Entry:
     """Leave out whatever else a wrapper of the optimizer keeps in its state."""
+    require_backed(entry.values(), "a tensor of the optimizer's state")
     return {n: torch.as_tensor(v) for n, v in entry.items() if isinstance(v, Tensor | np.ndarray)}
 
 
@@ -171,6 +202,10 @@ def read(plan: Plan, state: State) -> None:
             for (letter, side), rank in zip(_sides(block).items(), ranks, strict=True):
                 side.roots = None if rank == _NO_ROOT else entry[f"{letter}_root"]
                 side.rank = max(rank, 0)
+                if side.roots is not None and side.rank and plan.catalog.recipe._needs.compact:
+                    side.roots = (
+                        side.roots[:, :rank].clone() if side.roots.shape[1] > rank else side.roots
+                    )
             for name, factor in _moments(block).items():
                 if load and factor.average is None:
                     factor.average, factor.seen = entry[name], entry[f"{name}_seen"]

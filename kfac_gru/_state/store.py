@@ -8,11 +8,13 @@ the next step, and the engine then reads everything anew.
 import operator
 import warnings
 from collections.abc import Callable, Sequence
+from copy import deepcopy
 from dataclasses import fields, replace
 from typing import Any
 
 from torch import Tensor
 
+from .._capture.forms import Findings
 from .._engine import Engine
 from .._plan import Plan
 from .._recipe import Recipe
@@ -65,8 +67,9 @@ class Store:
         self._engine, self._steps = engine, steps
         self._snapshot = _Snapshot([])
         self._header: dict[str, Any] = {}
+        self._names: set[str] = set()
         self._revision = -1
-        self._recipe = ""
+        self._recipe = self._findings = ""
 
     def pull(self, state: State, groups: Groups) -> None:
         """Follow any change since the last :meth:`push`. Collective if the groups have changed."""
@@ -78,26 +81,48 @@ class Store:
             return
         head = None if stored == self._header else header.parse(stored)
         recipe = engine.recipe if head is None else header.decode(head.recipe, engine.recipe)
-        plan = engine.plan.revised(parameters, engine.recorder, recipe)
-        unfit = layout.check(plan, recipe, self._steps, state)  # Such as after losing a block.
-        kept = {p: layout.restore(state.get(p, {}), p, False) for p in parameters if p not in unfit}
-        self._adopt(plan, recipe, head, kept, state, groups)
+        is_ours = head is None or head.findings == self._findings
+        findings = None if head is None or is_ours else Findings.decode(head.findings, parameters)
+        plan = engine.plan.revised(parameters, engine.recorder, recipe, findings)
+        self._adopt(plan, recipe, head, self._fitting(plan, recipe, state), state, groups)
         if not fits:
-            self.synchronize()
+            self.synchronize(groups)
 
-    def synchronize(self) -> None:
+    def replan(self, findings: Findings, state: State, groups: Groups, search: bool) -> None:
+        """Go on with what watching the model has shown."""
+        engine, recipe = self._engine, self._engine.recipe
+        plan = engine.plan.revised(_parameters(groups), engine.recorder, recipe, findings, search)
+        self._adopt(plan, recipe, None, self._fitting(plan, recipe, state), state, groups)
+
+    def _fitting(self, plan: Plan, recipe: Recipe, state: State) -> State:
+        """Return the entries of ``state``, but ours anew where a block has come or gone."""
+        unfit = set(layout.check(plan, recipe, self._steps, state))
+        known = self._engine.plan.findings.forms
+        for weight, form in plan.findings.forms.items():
+            if (
+                weight not in known
+                and form.bias is not None
+                and "square" in state.get(form.bias, ())
+            ):
+                unfit.add(form.bias)
+        entries = {p: state.get(p, {}) for p in plan.parameters}
+        entries |= {p: layout.foreign(entries[p], self._names) for p in unfit}
+        return {p: layout.restore(entry, p, False) for p, entry in entries.items()}
+
+    def synchronize(self, groups: Groups) -> None:
         """Compare the ranks' plans and settings, and under MPI share new weights. Collective."""
         engine = self._engine
         values = {field.name: getattr(engine.recipe, field.name) for field in fields(Recipe)}
         opaque = {n for n, value in values.items() if callable(value) and type(value) is not Ramp}
         lines = [f"{n}={'a function' if n in opaque else value}" for n, value in values.items()]
-        engine.ranks.synchronize(engine.plan, lines)
+        local = set(_parameters([group for group in groups if group.get("local")]))
+        engine.ranks.synchronize(engine.plan, lines, local)
 
     def push(self, state: State, groups: Groups, whole: bool = False) -> None:
         """Write what has changed in the engine, or with ``whole`` all of it."""
         engine = self._engine
         if whole or self._revision != engine.revision:
-            layout.write(engine.plan, engine.recipe, self._steps, state)
+            self._names |= layout.write(engine.plan, engine.recipe, self._steps, state)
             self._revision = engine.revision
         values = _values(state, engine.plan.parameters)
         if not _are_same(values, self._snapshot.values):
@@ -109,6 +134,7 @@ class Store:
             next_factors=engine.statistics.next_factors,
             next_roots=engine.statistics.next_roots,
             skipped=engine.guard.skipped,
+            findings=self._findings,
         )._asdict()
         for group in groups:
             group["kfac"] = self._header
@@ -130,8 +156,9 @@ class Store:
         plan = engine.plan
         if plan.scope.search and plan.scope.model is not None and _has_no_blocks(saved):
             # Formats 1 and 2 found no layers behind a container of parameters.
-            plan = Plan(replace(plan.scope, search=False))
-        plan = plan.revised(parameters, engine.recorder, recipe)
+            plan = Plan(replace(plan.scope, search=False), plan.catalog)
+        findings = Findings.decode(head.findings, parameters)
+        plan = plan.revised(parameters, engine.recorder, recipe, findings)
         keys = _parameters(groups)
         if groups and len(keys) != len(parameters):
             raise ValueError(
@@ -144,9 +171,12 @@ class Store:
         for problem in layout.check(plan, recipe, self._steps, entries).values():
             raise ValueError(problem)
         copies = {p: layout.restore(entry, p, True) for p, entry in entries.items()}
+        others = deepcopy({key: saved["state"][key] for key in saved["state"].keys() - keys})
 
         def apply(state: State, groups: Groups) -> None:
             engine.recorder.clear()
+            state.clear()
+            state.update(others)
             self._adopt(plan, recipe, head, copies, state, groups)
 
         return apply
@@ -161,7 +191,8 @@ class Store:
         groups: Groups,
     ) -> None:
         engine, before = self._engine, self._engine.recipe.update
-        state.clear()
+        for parameter in [key for key in state if isinstance(key, Tensor)]:
+            del state[parameter]
         state.update(entries)
         layout.read(plan, state)
         engine.adopt(plan, recipe)
@@ -171,6 +202,7 @@ class Store:
             engine.statistics.next_factors = head.next_factors
             engine.statistics.next_roots = head.next_roots
         engine.arm()
+        self._findings = plan.findings.encode(plan.parameters)
         self._recipe, self._snapshot = header.encode(recipe), _Snapshot([])
         self.push(state, groups)
         if self._steps and recipe.update != before and recipe.update in WARNINGS:
@@ -187,4 +219,5 @@ class Store:
         plan = engine.plan.revised(_parameters(groups), engine.recorder, recipe)
         engine.recorder.clear()
         engine.statistics.next_factors = engine.statistics.next_roots = engine.recorder.step
-        self._adopt(plan, recipe, None, {}, state, groups)
+        entries = {p: layout.foreign(state.get(p, {}), self._names) for p in plan.parameters}
+        self._adopt(plan, recipe, None, entries, state, groups)

@@ -4,8 +4,9 @@ import math
 
 from torch import Tensor
 
-from .._curvature.block import Block, Site, overwritten
+from .._curvature.block import Block, overwritten
 from .._curvature.factor import diagonal
+from .._curvature.site import Site
 from .._curvature.units import input_scales
 
 #: Later layers amplify what a hidden one changes, and nothing amplifies a head.

@@ -42,6 +42,8 @@ class NativeParts:
 
     def __init__(self, parts: Sequence[Part], step: Step, constants: Constants) -> None:
         self._parts, self._like = parts, (like := parts[0].like)
+        # A weight that is turned is stepped in a copy whose entries are in order.
+        self._staged = {p: like.new_empty(p.views()[0].shape) for p in parts if p.is_turned}
         blocks = [part.block for part in parts if part.block is not None]
         self._multiply: Callable[[Step], None] | None = None
         if _in_one_call(like, step):
@@ -58,17 +60,27 @@ class NativeParts:
             self._multiply = partial(_multiply_in_place, matrices)
             work = {block: _work(own, own) for block, own in matrices.items()}
         layouts = [
-            Layout(p.parameters, _fields(p) | (work[p.block] if p.block else {})) for p in parts
+            Layout(self._stepped(p), _fields(p) | (work[p.block] if p.block else {})) for p in parts
         ]
         self._native = NativeStep(layouts, constants._asdict(), like)
 
+    def _stepped(self, part: Part) -> list[Tensor]:
+        return [self._staged.get(part, part.weight), *part.parameters[1:]]
+
     def step(self, step: Step) -> None:
+        moving = {p: copy for p, copy in self._staged.items() if p.weight in step.checked.raw}
+        for part, copy in moving.items():
+            copy.copy_(part.views()[0])
         for part in self._parts:
-            for parameter, (grad, group) in zip(part.parameters, part.inputs(step), strict=True):
+            for parameter, (grad, group) in zip(
+                self._stepped(part), part.inputs(step), strict=True
+            ):
                 if not (grad is None or part.is_sparse or is_plain(grad, self._like)):
                     grad = self._like.new_empty(grad.shape).copy_(grad.to_dense())
                 self._native.read(parameter, grad, group)
         self._native.run(step.checked.live, self._multiply and partial(self._multiply, step))
+        for part, copy in moving.items():
+            part.views()[0].copy_(copy)
 
 
 def _fields(part: Part) -> Fields:

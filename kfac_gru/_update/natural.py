@@ -3,7 +3,8 @@
 import torch
 from torch import Tensor
 
-from .._curvature.block import Block, Site
+from .._curvature.block import Block
+from .._curvature.site import Site
 from .._guard import Gradients
 from .._settings import Needs
 from .descent import FIRST_DEFAULTS, adam_shapes, descend

@@ -28,6 +28,7 @@ def shapes(parameter: Tensor, block: Block | None) -> Shapes:
         return {**entries, "steps": (1, 1, 1), "gradient_square": (1, 1, 1)}
     own: Shapes = dict.fromkeys(ENTRY_STATE, parameter.shape)
     if parameter is block.weight:
+        own = dict.fromkeys(ENTRY_STATE, block.arrangement.view(parameter).shape)
         gates, rows, _ = block.shape
         own |= dict.fromkeys(GATE_STATE, (gates, 1, 1))
         own |= dict.fromkeys(ROW_STATE if block.goes_by_rows else (), (gates, rows, 1))
@@ -73,9 +74,21 @@ class Part:
     @property
     def shape(self) -> tuple[int, int, int]:
         """The gates, the rows of each, and the columns without the bias."""
-        gates = 1 if self.block is None else len(self.block.names)
-        rows = len(self.weight) if self.block is not None or self.weight.dim() > 1 else 1
-        return gates, rows // gates, self.weight.numel() // rows
+        if self.block is not None and not self.is_sparse:
+            return self.block.arrangement.shape
+        rows = len(self.weight) if self.weight.dim() > 1 else 1
+        return 1, rows, self.weight.numel() // rows
+
+    @property
+    def is_turned(self) -> bool:
+        """Whether the weight's entries lie in another order than its block's."""
+        return self.block is not None and not self.block.arrangement.is_plain
+
+    def views(self) -> list[Tensor]:
+        """Return ``parameters``, with the weight's entries in its block's order."""
+        if self.block is None:
+            return self.parameters
+        return [self.block.arrangement.view(self.weight), *self.parameters[1:]]
 
     def scales_and_gain(self) -> tuple[Tensor, Tensor]:
         """Return the block's, or what stands in for them until it has had rows."""
@@ -95,6 +108,8 @@ class Part:
         """
         found = [Input(step.gradient(p), step.groups.get(p, _NO_GROUP)) for p in self.parameters]
         grad, group = found[0]
+        if grad is not None and self.block is not None and self.is_turned:
+            return [Input(self.block.arrangement.view(grad.to_dense()), group), *found[1:]]
         if grad is None or not self.is_sparse:
             return found
         if group["weight_decay"]:

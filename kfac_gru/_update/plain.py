@@ -37,12 +37,13 @@ def _step_rows(part: Part, grad: Tensor, group: dict[str, Any], step: Step, c: C
 
 def _step_whole(part: Part, inputs: list[Input], step: Step, c: Constants) -> None:
     like, live, (gates, rows, columns) = part.like, step.checked.live, part.shape
+    parameters = part.views()
 
     def join(tensors: list[Any]) -> Tensor:
         """Put a weight's and a bias's values side by side. One with no gradient counts as zero."""
         own = (
             like.new_zeros(parameter.shape) if grad is None else tensor.to_dense().to(like)
-            for tensor, parameter, (grad, _) in zip(tensors, part.parameters, inputs, strict=True)
+            for tensor, parameter, (grad, _) in zip(tensors, parameters, inputs, strict=True)
         )
         return torch.cat([tensor.reshape(gates, rows, -1) for tensor in own], 2)
 
@@ -50,7 +51,7 @@ def _step_whole(part: Part, inputs: list[Input], step: Step, c: Constants) -> No
         on_device = isinstance(value, Tensor) and value.device.type != "cpu"
         return torch.zeros_like(like) + (value.to(like) if on_device else float(value))  # type: ignore[union-attr]
 
-    w, g = join(part.parameters), join([own.grad for own in inputs])
+    w, g = join(parameters), join([own.grad for own in inputs])
     g = g.where(live > 0, 0) if isinstance(live, Tensor) else g
     names = ENTRY_STATE if part.block is not None else ("momentum", "square")
     joined = {name: join([saved[name] for saved in part.saved]) for name in names}
@@ -75,7 +76,7 @@ def _step_whole(part: Part, inputs: list[Input], step: Step, c: Constants) -> No
 
     spans = slice(columns), slice(columns, None)
     for parameter, saved, (grad, group), span in zip(
-        part.parameters, part.saved, inputs, spans, strict=False
+        parameters, part.saved, inputs, spans, strict=False
     ):
         if grad is not None:
             rate = number(group["lr"])

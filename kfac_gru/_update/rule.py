@@ -7,8 +7,9 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
-from .._curvature.block import Block, Site
+from .._curvature.block import Block
 from .._curvature.products import Matrices, Products
+from .._curvature.site import Site
 from .._guard import Checked, Gradients
 from .._settings import Needs, Schedule, Settings
 

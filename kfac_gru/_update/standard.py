@@ -7,6 +7,7 @@ from torch import Tensor
 
 from .._guard import Gradients
 from .._settings import Needs, Ramp, Schedule, Settings
+from ..kernels._memory import overlapping
 from . import native, plain
 from .equation import Constants
 from .gains import set_gains as set_gains
@@ -16,8 +17,8 @@ from .rule import State, Step, at_norms_of
 
 
 class StandardNeeds(Needs):
-    relative = frugal = equilibrated = orderless = True
-    wild_row, knee = 20.0, 1.5
+    relative = frugal = equilibrated = orderless = finds = compact = True
+    wild_row, knee, widest_left = 20.0, 1.5, 1024
 
     def serves(self, weight: str) -> bool:
         return True
@@ -51,7 +52,9 @@ def step(step: Step, state: State) -> None:
     sparse = kept.setdefault("sparse", set())
     sparse.update(p for p, grad in grads.items() if grad.is_sparse)
     layouts = [(id(p), p.dtype, p.device, p.shape, p.is_contiguous()) for p in parameters]
-    key = layouts, len(sparse), step.precondition.is_plain
+    if (addresses := [*map(Tensor.data_ptr, parameters)]) != kept.get("addresses"):
+        kept.update(addresses=addresses, shared=overlapping(parameters))
+    key = layouts, len(sparse), step.precondition.is_plain, {*map(id, kept["shared"])}
     moved = kept.get("revision") != step.revision and kept.get("places") != _places(step)
     if moved or kept["key"] != key:
         kept["stepper"] = _Stepper(step, state, parameters, sparse)
@@ -75,7 +78,9 @@ class _Stepper:
     ) -> None:
         self._constants = Constants(anneal_steps=step.recipe.anneal_steps or math.inf)
         parts = divide(step, state, parameters, sparse)
-        fast = [part for part in parts if step.kernels and native.serves(part, parts[0].like, step)]
+        # The kernels step parts at the same time, so those that share memory go one by one.
+        apart = (part for part in parts if step.workspace["shared"].isdisjoint(part.parameters))
+        fast = [part for part in apart if step.kernels and native.serves(part, parts[0].like, step)]
         self.native = native.NativeParts(fast, step, self._constants) if fast else None
         self._others = list(filterfalse(set(fast).__contains__, parts))
 

@@ -1,6 +1,6 @@
-"""GRU and RNN variants that torch lacks, as found in Keras, ONNX, cuDNN and MPSGraph."""
+"""Recurrent layers that torch lacks, as found in Keras, ONNX, cuDNN, MPSGraph and Haste."""
 
-from ._config import GRUConfig, RNNConfig
-from ._layers import GRU, RNN
+from ._config import GRUConfig, LSTMConfig, RNNConfig
+from ._layers import GRU, LSTM, RNN
 
-__all__ = ["GRU", "RNN", "GRUConfig", "RNNConfig"]
+__all__ = ["GRU", "LSTM", "RNN", "GRUConfig", "LSTMConfig", "RNNConfig"]

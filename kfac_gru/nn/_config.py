@@ -126,7 +126,48 @@ class RNNConfig(_Config):
 
 
 @dataclass(frozen=True, kw_only=True)
-class GRUConfig(_Config):
+class _GatedConfig(_Config):
+    layer_norm: bool = False
+    recurrent_dropout: float = 0.0
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require_choice("layer_norm", self.layer_norm, (True, False))
+        require_number("recurrent_dropout", self.recurrent_dropout, 0, 1)
+
+    def _is_stock(self) -> bool:
+        return super()._is_stock() and not (self.layer_norm or self.recurrent_dropout)
+
+    def _kept_by_options(self) -> int:
+        return (3 * self._GATES + 3) * self.layer_norm + 2 * bool(self.recurrent_dropout)
+
+    def _shapes(self, layer: int) -> dict[str, tuple[int, ...] | None]:
+        shapes, gates = super()._shapes(layer), (self._GATES * self.hidden_size,)
+        if self.layer_norm:
+            shapes |= {"norm_ih": shapes["weight_ih"] and gates, "norm_hh": gates}
+        return shapes
+
+
+@dataclass(frozen=True, kw_only=True)
+class LSTMConfig(_GatedConfig):
+    """An LSTM. The defaults describe ``torch.nn.LSTM``; ``docs/layers.md`` has the fields."""
+
+    _GATES = 4
+    _ACTIVATIONS = ()
+
+    def _kept_per_unit(self) -> int:
+        return 12 + self._kept_by_options()
+
+    def _cell(self) -> Cell:
+        return STOCK["lstm"]
+
+    def _shapes(self, layer: int) -> dict[str, tuple[int, ...] | None]:
+        own = dict.fromkeys(("norm_c", "bias_c") if self.layer_norm else (), (self.hidden_size,))
+        return super()._shapes(layer) | own
+
+
+@dataclass(frozen=True, kw_only=True)
+class GRUConfig(_GatedConfig):
     """A GRU. The defaults describe ``torch.nn.GRU``; ``docs/layers.md`` has the fields."""
 
     reset_after: bool = True
@@ -144,10 +185,16 @@ class GRUConfig(_Config):
         require_choice("reset_after", self.reset_after, (True, False))
         require_choice("gate_order", self.gate_order, ("reset_first", "update_first"))
         require_choice("flip_z", self.flip_z, (True, False))
+        if self.layer_norm and not self.reset_after:
+            raise ValueError(
+                "layer_norm needs reset_after=True: it normalizes the state's product with all "
+                "three gates at once, before the reset gate is known"
+            )
 
     def _kept_per_unit(self) -> int:
         # A hard sigmoid or a leaky ReLU keeps its input, besides the output that the cell keeps.
-        return 9 + sum(a.name in ("hard_sigmoid", "leaky_relu") for a in self._activations())
+        kinks = sum(a.name in ("hard_sigmoid", "leaky_relu") for a in self._activations())
+        return 9 + kinks + self._kept_by_options()
 
     def _is_stock(self) -> bool:
         return super()._is_stock() and self._cell() == STOCK["gru"]

@@ -375,6 +375,53 @@ def resume_another_worlds_checkpoint():
     assert_matches(resumed(state), alone(recipe="natural"))
 
 
+def blocks_that_only_some_ranks_find():
+    class Own(Model):
+        def __init__(self):
+            super().__init__()
+            self.mix = nn.Parameter(torch.eye(4) + 0.1)
+
+        def forward(self, words, mixed=True):
+            x = self.embed(words)
+            return self.head(self.norm(self.gru(x @ self.mix if mixed else x)[0]))
+
+    def halves(model, words, own=range(SIZE)):
+        shards = words.chunk(SIZE)
+        (sum(loss_of(model(shards[i], i == 1), shards[i]) for i in own) / len(own)).backward()
+
+    model, optimizer = build(Own, unused=True)
+    loops.run(model, optimizer, STEPS, lambda model, words: halves(model, words, [RANK]))
+    assert_matches(model, alone(halves, Own))
+    assert "mix" in optimizer.factors()
+
+
+def a_head_for_each_rank():
+    for share in (False, True):
+        torch.manual_seed(RANK)
+        backbone = nn.GRU(3, 4).to(DEVICE)
+        torch.manual_seed(0)  # Heads that start alike are told apart by their gradients.
+        head = nn.Linear(4, 1 + RANK * share).to(DEVICE)
+        groups = [{"params": backbone.parameters()}, {"params": head.parameters()}]
+        if BACKEND == "mpi":
+            groups[1]["local"] = True
+        else:
+            backbone = nn.parallel.DistributedDataParallel(backbone)
+        options = {"share_preconditioning": share} | ({"comm": COMM} if BACKEND == "mpi" else {})
+        optimizer = KFAC(nn.ModuleList([backbone, head]), params=groups, **options)
+        torch.manual_seed(RANK)
+        for step in range(60):
+            y = head(backbone(torch.randn(5, 6, 3, device=DEVICE))[0])
+            optimizer.zero_grad()
+            (y - (2 * RANK - 1)).square().mean().backward()
+            if step == 5 and RANK == 1:
+                head.bias.grad.fill_(torch.nan)
+            with warnings.catch_warnings(action="ignore"):
+                optimizer.step()
+        optimizer.flush()
+        assert_replicas_identical(backbone.parameters())
+        assert abs(y.mean() - (2 * RANK - 1)) < 0.2
+
+
 def crash():
     model, optimizer = build()
     if RANK == 1:

@@ -3,6 +3,7 @@ import shutil
 
 import pytest
 
+from kfac_gru._capture import fused
 from kfac_gru.kernels.cpu import library
 
 from . import host
@@ -40,3 +41,9 @@ def use_kernels(device, monkeypatch, build_folder):
         return device
 
     return switch
+
+
+@pytest.fixture
+def small_steps_on_kernels(monkeypatch):
+    """Send single time steps to the kernels even where torch would be faster."""
+    monkeypatch.setattr(fused, "_LEAST_WEIGHTS", 0)

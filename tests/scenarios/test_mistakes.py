@@ -22,7 +22,9 @@ def test_neither_a_model_nor_parameters():
 
 
 def test_a_field_that_the_rule_ignores():
-    with pytest.raises(ValueError, match="with a shrinkage, update must be one of 'standard', 'balanced'"):
+    with pytest.raises(
+        ValueError, match="with a shrinkage, update must be one of 'standard', 'balanced'"
+    ):
         KFAC(loops.Model(), recipe="natural", shrinkage=0)
     with pytest.warns(match="ignores pi_damping"):
         KFAC(loops.Model(), pi_damping=True)

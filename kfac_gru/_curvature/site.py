@@ -1,0 +1,103 @@
+"""Sites: the blocks that share their rows, and what a step has brought them so far."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+from .block import Block
+from .factor import Factor
+
+#: By key, ``[rows, count, width]``, or its parts along ``count`` where to join them takes a copy.
+CutRows = Mapping[str, Tensor | tuple[Tensor, ...]]
+#: The key of an input that is always 1, which no capture need deliver.
+CONSTANT = "one"
+_Parts = list[tuple[Tensor, ...]]
+_ENOUGH_ROWS = 512  # With fewer, a sum's time goes into reading and writing the factor.
+
+
+@dataclass(eq=False)
+class Site:
+    """The blocks that share their rows: a dense layer, or one recurrent layer and direction.
+
+    Attributes:
+        layer: the name without the direction.
+        factors: by the key under which a capture delivers their rows.
+        rows: how many rows this rank has seen in this step.
+        repeated: how many of those came again, from a second pass through one of ``graphs``.
+        graphs: the first backward pass through each graph that has brought rows.
+        calls: how many backward calls brought them.
+        path: how the last rows were captured.
+        pending: whether to watch for its rows at every step, until some have come.
+        load: the rows of all ranks in the last step that had any.
+        leads: whether this rank has found it to be an output layer in this step.
+        is_head: whether any rank did so, in the last step that could tell.
+        is_patient: whether the rows of small calls wait for :meth:`flush`, to be summed at once.
+    """
+
+    name: str
+    layer: str
+    blocks: list[Block] = field(default_factory=list)
+    factors: dict[str, Factor] = field(default_factory=dict)
+    rows: float = 0
+    repeated: float = 0
+    graphs: dict[object, int] = field(default_factory=dict)
+    calls: int = 0
+    path: str = ""
+    pending: bool = True
+    load: int = 0
+    leads: bool = False
+    is_head: bool = False
+    is_patient: bool = False
+    _waiting: dict[float, list[_Parts]] = field(default_factory=dict)
+    _waiting_rows: int = 0
+
+    @property
+    def moments(self) -> list[Factor]:
+        """All that is summed and averaged: the factors, and their first moments."""
+        factors = self.factors.values()
+        return [*factors, *(factor.absolute for factor in factors if factor.absolute)]
+
+    def add(
+        self, rows: CutRows, total: float, path: str, chosen: Tensor | None = None, cover: float = 1
+    ) -> None:
+        """Add a sample that stands for ``total`` rows: all of ``rows``, or the ``chosen`` ones.
+
+        ``cover`` is the part of the inputs that they hold.
+        """
+        if CONSTANT in self.factors:
+            like = own if isinstance(own := rows[next(iter(self.factors))], Tensor) else own[0]
+            rows = {**rows, CONSTANT: like.new_ones(len(like), 1, 1)}
+        parts = [(own,) if isinstance(own := rows[key], Tensor) else own for key in self.factors]
+        count = len(parts[0][0] if chosen is None else chosen)
+        if self.is_patient and self.rows and chosen is None and count < _ENOUGH_ROWS:
+            self._waiting.setdefault(total / count, []).append(parts)
+            self._waiting_rows += count
+            if self._waiting_rows >= _ENOUGH_ROWS:
+                self.flush()
+        else:
+            self._sum(parts, chosen, total / count)
+        self.rows += total * cover
+        self.path = path
+
+    def flush(self) -> None:
+        """Sum the rows that are waiting."""
+        for weight, calls in self._waiting.items():
+            by_factor = zip(*calls, strict=True)
+            joined = [tuple(map(torch.cat, zip(*own, strict=True))) for own in by_factor]
+            self._sum(joined, None, weight)
+        self._waiting, self._waiting_rows = {}, 0
+
+    def _sum(self, parts: _Parts, chosen: Tensor | None, weight: float) -> None:
+        for factor, own in zip(self.factors.values(), parts, strict=True):
+            factor.add(own, chosen, weight, self.blocks[0].weight)
+
+    def clear(self) -> None:
+        """Drop this step's rows."""
+        self.rows = self.repeated = self.calls = 0
+        self.leads = False
+        self.graphs.clear()
+        self._waiting, self._waiting_rows = {}, 0
+        for factor in self.moments:
+            factor.clear()
