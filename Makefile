@@ -9,8 +9,9 @@ CUDA := $(if $(shell command -v nvidia-smi),-e ".[cuda13]")
 MPI ?= $(if $(shell command -v mpiexec),system,wheel)
 NATIVE := setup.py $(wildcard kernels/*.h kernels/cpu/*.cpp kernels/cpu/*.h)
 # As in setup.py, but with warnings as errors.
-STRICT := -std=c++17 -ffp-contract=fast -fopenmp-simd -fno-math-errno -fno-trapping-math \
-	-Wall -Wextra -Werror -shared -fPIC kernels/cpu/*.cpp
+FLAGS := -std=c++17 -ffp-contract=fast -fopenmp-simd -fno-math-errno -fno-trapping-math \
+	-Wall -Wextra -Werror
+STRICT := $(FLAGS) -shared -fPIC kernels/cpu/*.cpp
 
 # Each names a private function of torch, or a way of being called that its releases have changed.
 QUICK := tests/test_private_names.py tests/test_factors.py tests/test_reserve_paths.py \
@@ -19,7 +20,8 @@ QUICK := tests/test_private_names.py tests/test_factors.py tests/test_reserve_pa
 TORCH_oldest := torch==2.11.*
 TORCH_newest := torch
 
-.PHONY: demo test lint docs native frameworks torch-oldest torch-newest
+.DELETE_ON_ERROR:
+.PHONY: demo test lint docs native arm cross wheel frameworks torch-oldest torch-newest
 
 demo: .venv/demo.stamp
 	$(BIN)/python examples/demo.py $(ARGS)
@@ -45,8 +47,11 @@ build/torch-%.stamp:
 	build/pip-$*/bin/pip install --quiet --no-compile --upgrade --target build/torch-$* "$(TORCH_$*)"
 	touch $@
 
-# Needs GCC, and Debian's g++-aarch64-linux-gnu.
-native: .venv/dev.stamp build/sanitized.so build/arm.so
+wheel: .venv/dev.stamp
+	PYTHON=$(abspath $(BIN))/python .ci/wheel
+
+# Needs GCC.
+native: .venv/dev.stamp build/sanitized.so
 	LD_PRELOAD="$$(g++ -print-file-name=libasan.so) $$(g++ -print-file-name=libstdc++.so)" \
 	ASAN_OPTIONS=detect_leaks=0 $(BIN)/python -m pytest tests/kernels -m native \
 	--library build/sanitized.so $(ARGS)
@@ -55,11 +60,32 @@ build/sanitized.so: $(NATIVE)
 	mkdir -p build
 	g++ -O1 -march=native -fsanitize=address,undefined -fno-sanitize-recover=all $(STRICT) -o $@
 
+# Needs Debian's g++-aarch64-linux-gnu and qemu-user. The larger problems would take minutes.
+arm: .venv/dev.stamp build/arm.so build/arm-guest
+	$(BIN)/python -m pytest --quiet tests/kernels -m native -k "oracle or moments or (twin and settings0)" \
+	--library build/arm.so --emulator "qemu-aarch64 -L /usr/aarch64-linux-gnu build/arm-guest" $(ARGS)
+
+build/arm-guest: tests/kernels/guest.c
+	mkdir -p build
+	aarch64-linux-gnu-gcc -O1 -Wall -Wextra -Werror $< -o $@
+
+# Compiles, and neither links nor runs.
+cross: build/x86_64-windows-gnu.o build/aarch64-macos.o
+
+build/%.o: $(NATIVE) | .venv/zig.stamp
+	mkdir -p build
+	for file in kernels/cpu/*.cpp; do \
+	$(BIN)/python -m ziglang c++ -target $* -O0 -fno-sanitize=all $(FLAGS) -c $$file -o $@ || exit 1; done
+
+.venv/zig.stamp: .venv/dev.stamp
+	$(INSTALL) ziglang
+	touch $@
+
 build/arm.so: $(NATIVE)
 	mkdir -p build
 	aarch64-linux-gnu-g++ -O2 $(STRICT) -o $@
 
-frameworks: .venv/dev.stamp
+frameworks: .venv/mpi-$(MPI).stamp
 	$(INSTALL) -r requirements-frameworks.txt
 	$(BIN)/python -m pytest --numprocesses=2 -m frameworks $(ARGS)
 

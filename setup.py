@@ -7,7 +7,7 @@ import os
 import sysconfig
 from glob import glob
 
-from setuptools import Extension, setup
+from setuptools import Extension, find_packages, setup
 from setuptools.command.bdist_wheel import bdist_wheel
 from setuptools.command.build_ext import build_ext
 
@@ -24,7 +24,7 @@ FLAGS = [
     "-Wextra",
 ]
 SETS: dict[str, list[str]] = {"baseline": []}  # SSE2 on x86-64, and NEON on ARM.
-if sysconfig.get_platform().endswith("x86_64"):
+if sysconfig.get_platform().endswith(("x86_64", "amd64")):
     SETS["avx2"] = ["-mavx2", "-mfma"]
     SETS["avx512"] = ["-mavx512f", "-mavx512vl", "-mavx512dq", "-mavx512bw", "-mfma"]
 
@@ -43,7 +43,12 @@ class AnyPython(bdist_wheel):
 
 
 if __name__ == "__main__":
+    # These two are linked into the package, but a clone may have no symbolic links.
+    beside = {f"kfac_gru.{name}": name for name in ("kernels", "distributed")}
+    inside = find_packages(include=["kfac_gru*"])
     setup(
+        packages=sorted({*inside, *beside, "kfac_gru.kernels.cpu", "kfac_gru.kernels.cuda"}),
+        package_dir={"kfac_gru": "kfac_gru", **beside},
         ext_modules=[
             Extension(
                 f"kfac_gru.kernels.cpu.lib{name}",

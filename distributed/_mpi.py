@@ -14,6 +14,13 @@ from torch import Tensor
 from ._communicator import Communicator
 
 _MAX_COUNT = 2**27  # Elements in one call, so that even its bytes fit a 32-bit integer.
+# Where Open MPI, MPICH, MVAPICH and Slurm put a rank's place on its node.
+_LOCAL_RANKS = (
+    "OMPI_COMM_WORLD_LOCAL_RANK",
+    "MPI_LOCALRANKID",
+    "MV2_COMM_WORLD_LOCAL_RANK",
+    "SLURM_LOCALID",
+)
 
 
 def _import_mpi() -> Any:
@@ -21,6 +28,10 @@ def _import_mpi() -> Any:
         from mpi4py import MPI
     except ImportError as error:
         raise ImportError('MPI needs the "mpi" extra: pip install ".[mpi]"') from error
+    except RuntimeError as error:
+        raise ImportError(
+            "mpi4py found no MPI library: load yours, or pip install mpich"
+        ) from error
     return MPI
 
 
@@ -28,16 +39,26 @@ def local_device(comm: Any = None) -> torch.device:
     """Select and return this rank's GPU by its rank on the node, or the CPU if there is none.
 
     Collective over ``comm``, which defaults to ``MPI.COMM_WORLD``. With more ranks than GPUs,
-    ranks share them in turn.
+    ranks share them in turn. Call it before you import ``mpi4py.MPI``, which starts MPI: by then
+    UCX has chosen the network card, which should be the one next to the GPU.
     """
+    for name in _LOCAL_RANKS if comm is None else ():
+        if name in os.environ:
+            _select(int(os.environ[name]))
+            break
     mpi = _import_mpi()
     node = (mpi.COMM_WORLD if comm is None else comm).Split_type(mpi.COMM_TYPE_SHARED)
     rank = node.Get_rank()
     node.Free()
+    return _select(rank)
+
+
+def _select(rank: int) -> torch.device:
     if not torch.cuda.is_available():
         return torch.device("cpu")
     device = torch.device("cuda", rank % torch.cuda.device_count())
     torch.cuda.set_device(device)
+    torch.cuda.synchronize(device)  # Creates the context, which is what MPI looks for.
     return device
 
 

@@ -63,7 +63,9 @@ def add(
         rows = torch.nn.functional.pad(rows, (0, 1), value=1.0)
     if wild is not None:
         lengths = torch.linalg.vector_norm(rows, dim=2, keepdim=True)
-        usual = lengths.where(lengths > 0, math.nan).nanmedian(0).values  # Padding is zero.
+        # The median without the padding, which is zero. torch's own is not deterministic on CUDA.
+        middle = ((lengths == 0).sum(0, keepdim=True) + len(rows) - 1) // 2
+        usual = lengths.sort(0).values.gather(0, middle)
         rows = rows * torch.where(lengths > wild * usual, usual / lengths, 1)
     if absolute is not None:
         absolute.add_(rows.abs().sum(0), alpha=weight)

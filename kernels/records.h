@@ -102,6 +102,7 @@ struct Part {  // A block with its state, or a parameter that has no block.
   T* age;
   T* inertia;
   const T* gain;
+  const T* trust;
 
   // For each column of each gate.
   const T* scales;

@@ -170,7 +170,7 @@ FUNCTION void settle(const Part<T>& part, const Constants& c, index_t gate) {
   verdict.size = smaller(1, c.first_warmth + warmth) * larger(c.least_anneal, 1 / sqrt(1.0 + age));
   verdict.fresh = larger((1 - part.weight->momentum) / exp(double(inertia)), 1 / steps);
   const double size = rate * verdict.size;
-  verdict.decay = c.decay * part.decay_factor * part.gain[gate] * size * size;
+  verdict.decay = c.decay * part.decay_factor * part.trust[gate] * size * size;
 }
 
 template <class T>
@@ -247,7 +247,7 @@ FUNCTION void rescale(const Part<T>& part, index_t gate) {
   follow(part.momentum_square[gate], sums.momentum_square, verdict.share);
   follow(part.direction_square[gate], sums.direction_square, verdict.share);
   const double before = part.momentum_square[gate], after = part.direction_square[gate];
-  verdict.decay *= sums.momentum_square / part.gradient_square[gate];
+  verdict.decay *= smaller(sums.momentum_square / part.gradient_square[gate], verdict.fresh);
   verdict.stretch = after > 0 ? sqrt(before / after) : 0;
 }
 

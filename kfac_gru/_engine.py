@@ -16,6 +16,7 @@ from ._coverage import Coverage
 from ._curvature.block import Block
 from ._curvature.products import Products
 from ._curvature.site import Site
+from ._graphs import Graphs
 from ._guard import Checked, Guard, unscale
 from ._plan import Plan, Scope
 from ._ranks import Ranks
@@ -31,7 +32,6 @@ class Engine:
 
     Attributes:
         revision: counts the changes to the plan, the factors and the roots.
-        graphed: whether a step has been captured in a CUDA graph, whose replays are not seen here.
         late: whether this step's plan may have come after its forward pass.
         lost: the sites that have had a gradient but no rows, and whose layers are to be looked for.
         workspace: whatever the rule keeps between steps and can build again.
@@ -57,13 +57,13 @@ class Engine:
         self.watcher, self.guard, self.coverage = Watcher(), Guard(kernels), Coverage()
         self.statistics, self.loss_terms = Statistics(ranks, scaler), loss_terms
         self.revision = 0
-        self.graphed = self.late = False
+        self.graphs, self.late = Graphs(), False
         self.workspace: dict[str, Any] = {}
         self.lost: list[Site] = []
         self._watched: list[Site] = []
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"workspace": {}, "graphed": False}
+        return vars(self) | {"workspace": {}}
 
     @property
     def recipe(self) -> Recipe:
@@ -142,9 +142,7 @@ class Engine:
                 return None
             if (checked := self._gradients(scale, overflow, wait)) is None:
                 return None
-            if in_graph_capture():
-                self.graphed = True
-            else:
+            if not in_graph_capture():
                 self._curvature(checked)
             self.recorder.step += 1
             return self._describe(checked, groups)
@@ -186,16 +184,18 @@ class Engine:
         for sites, group in self.ranks.divide(read):
             statistics.fold(sites, group, self.recipe, checked, complete=factors_due)
         self.coverage.note_rows(read)
-        if factors_due and not self.late and not self.graphed:
+        if factors_due and not self.late and not self.graphs.is_captured:
             self.lost = self.coverage.check(self.plan, read, checked.raw)
         trained = [site for site in self.sites if self.recorder.trained_weight(site) is not None]
         for sites, group in self.ranks.divide(trained):
             if roots_due or any(site.load for site in new.intersection(sites)):
-                statistics.take_roots(self.plan, sites, group, self.recipe, step)
+                statistics.take_roots(
+                    self.plan, sites, group, self.recipe, step, self.graphs.is_captured
+                )
         self.revision += 1
 
     def _is_due(self, step: int) -> bool:
-        return self.recorder.step >= step or self.graphed
+        return self.recorder.step >= step or self.graphs.is_captured or in_graph_capture()
 
     def _with_gradients(self) -> list[Site]:
         """Return the watched sites that have a trained weight with a gradient."""

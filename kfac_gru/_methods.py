@@ -9,6 +9,7 @@ from typing import Any
 from torch import nn
 
 from . import _report
+from ._capture.recorder import in_graph_capture
 from ._curvature import averaging
 from ._curvature.block import Factors
 from ._engine import Engine
@@ -59,6 +60,15 @@ class SharedMethods:
             known, lost, engine.lost = engine.plan.findings, engine.lost, []
             sought = known.sought | {block.weight for site in lost for block in site.blocks}
             self._store.replan(replace(known, sought=sought), self.state, self.param_groups, True)
+        self._mind_graphs()
+
+    def _mind_graphs(self) -> None:
+        """Keep what a step under capture has used. After that, raise if it has been replaced."""
+        engine, is_capturing = self._engine, in_graph_capture()
+        if is_capturing or engine.graphs.is_captured:
+            tensors = [*engine.plan.parameters, *layout.on_device(engine.plan, self.state)]
+            mind = engine.graphs.capture if is_capturing else engine.graphs.check
+            mind(tensors, engine.workspace.get("stepper"))
 
     def _follow_model(self) -> None:
         """Before a forward pass, catch up with other code's changes to the model's modules."""

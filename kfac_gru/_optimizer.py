@@ -127,6 +127,7 @@ class KFAC(SharedMethods, Optimizer):
             except (TypeError, ValueError):
                 self.param_groups.pop()
                 raise
+            self._mind_graphs()
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
@@ -192,6 +193,7 @@ class KFAC(SharedMethods, Optimizer):
             self.register_load_state_dict_post_hook(apply, prepend=True),
         ):
             super().load_state_dict(state_dict)
+        self._mind_graphs()
 
     def upgrade(self) -> None:
         """Carry a run that an older checkpoint brought over to the default rule. Collective.

@@ -68,14 +68,20 @@ class Statistics:
         self._factor_seconds += perf_counter() - start
 
     def take_roots(
-        self, plan: Plan, trained: list[Site], group: Communicator, recipe: Recipe, step: int
+        self,
+        plan: Plan,
+        trained: list[Site],
+        group: Communicator,
+        recipe: Recipe,
+        step: int,
+        keeps_forms: bool,
     ) -> None:
         """Give the ``trained`` sites new roots and gains. Collective."""
         start, ranks = perf_counter(), self._ranks
         if is_shared := group is ranks.group:
             ranks.check_replicas(plan)
         averaging.agree(trained, group)
-        refresh(trained, recipe, step, group, ranks.placement)
+        refresh(trained, recipe, step, group, ranks.placement, keeps_forms)
         recipe._rule.set_gains(trained, plan.sites)
         if is_shared:
             self.next_roots = step + root_interval(recipe, trained, step)

@@ -179,5 +179,6 @@ def assert_factors(optimizer, tape, tolerance=1e-9):
 
 def paths(optimizer):
     """Read the capture paths in use off the summary."""
-    words = set(optimizer.summary().split())
+    lines = (line for line in optimizer.summary().splitlines() if "the kernels:" not in line)
+    words = {word for line in lines for word in line.split()}
     return words & {"gradients", "gates", "recompute", "fused"}

@@ -5,16 +5,31 @@ import torch
 
 from kfac_gru.kernels.cpu import library
 
+from .kernels import emulated
+
 torch.set_num_threads(1)
 
 
 def pytest_addoption(parser):
     parser.addoption("--library", type=Path, help="test this build of the CPU kernels alone")
+    parser.addoption("--emulator", help="the command that runs tests/kernels/guest.c for it")
+    parser.addoption("--no-skips", action="store_true", help="fail a test that is skipped")
 
 
 def pytest_configure(config):
     if path := config.getoption("library"):
         library.builds = lambda: {"chosen": path.resolve()}
+    if command := config.getoption("emulator"):
+        loaded = library.Library(emulated.Library([*command.split(), path.resolve()]), "chosen")
+        library.load = lambda: loaded
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    report = yield
+    if report.skipped and item.config.getoption("no_skips"):
+        report.outcome, report.longrepr = "failed", f"it may not be skipped: {report.longrepr[2]}"
+    return report
 
 
 def pytest_runtest_setup(item):

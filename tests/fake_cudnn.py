@@ -85,7 +85,7 @@ class FakeCudnn(TorchFunctionMode):
         self.fill = fill
 
     def __enter__(self):
-        self.no_kernels = mock.patch.object(fused, "serves", return_value=False)  # As on a GPU.
+        self.no_kernels = mock.patch.object(fused, "fits", return_value=False)  # As on a GPU.
         self.no_kernels.start()
         return super().__enter__()
 

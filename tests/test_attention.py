@@ -146,8 +146,8 @@ def test_a_subclass_with_its_own_forward_keeps_its_linear_layers():
     optimizer = KFAC(layer)
     layer(torch.randn(3, 4, 6)).square().sum().backward()
     optimizer.step()
-    assert list(optimizer.factors()) == ["out_proj"]
-    assert optimizer.summary().count("no block for Own") == 2
+    assert list(optimizer.factors()) == ["out_proj", "in_proj_weight"]
+    assert "Adam-style" not in optimizer.summary()
 
 
 def test_a_frozen_query_leaves_key_and_value_their_curvature():

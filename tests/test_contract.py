@@ -27,6 +27,7 @@ def test_it_learns_with_a_block_for_every_parameter(kind, autocast, device):
     optimizer = KFAC(model, sample_rows=32)
     loops.assert_learns(loops.run(model, optimizer, range(100), backward))
     lines = [line for line in optimizer.summary().splitlines() if line.startswith("gru.")]
+    lines = [line for line in lines if "is not on the kernels" not in line]
     assert len(lines) == len(list(model.gru.parameters()))
     assert not any("Adam" in line or "no rows" in line for line in lines)
 

@@ -1,13 +1,16 @@
-"""A wheel built from the sdist, and a git URL with no compiler, both run outside the checkout."""
+"""Installs from a clone with no symbolic links, and from a git URL with no compiler."""
 
 import os
 import subprocess
 import sys
+import tarfile
 
 import pytest
+import torch
 
 from .distributed.launch import ROOT
 
+CLONE = ["git", "clone", "--quiet", "--config", "core.symlinks=false"]
 PROBE = """
 import importlib.resources, sys, torch
 for extra in ("mpi4py", "cupy", "matplotlib", "pytorch_optimizer"):
@@ -37,13 +40,24 @@ def test_it_installs_and_runs(source, tmp_path):
     pytest.importorskip("build")
     target, package = tmp_path / "site", f"git+{ROOT.as_uri()}"
     if source == "wheel":
-        subprocess.run(["git", "clone", "--quiet", ROOT, tmp_path / "clone"], check=True)
+        subprocess.run([*CLONE, ROOT, tmp_path / "clone"], check=True)
+        with open(tmp_path / "clone/kfac_gru/kernels") as link:
+            assert link.read() == "../kernels"
         compiler = tmp_path / "unoptimized"  # Three optimized builds would take a minute.
         compiler.write_text('#!/bin/sh\nexec c++ "$@" -O0 -U_FORTIFY_SOURCE\n')
         compiler.chmod(0o755)
-        build = "-m", "build", "--no-isolation", "--outdir", tmp_path, tmp_path / "clone"
-        python(*build, env=os.environ | {"CC": str(compiler), "CXX": str(compiler)})
-        (package,) = tmp_path.glob("*-py3-none-*.whl")
+        tools = {"CC": str(compiler), "CXX": str(compiler), "PYTHON": sys.executable}
+        subprocess.run([tmp_path / "clone/.ci/wheel"], env=os.environ | tools, check=True)
+        (package,) = tmp_path.glob("clone/dist/*-py3-none-manylinux*.whl")
+        with tarfile.open(next(tmp_path.glob("clone/dist/*.tar.gz"))) as sdist:
+            assert not [name for name in sdist.getnames() if "/tests" in name]
+        # Without any install, too. -S leaves out this environment's own editable one.
+        paths = os.pathsep.join([".", *(path for path in sys.path if "site-packages" in path)])
+        probe = "import kfac_gru.kernels as k; print(k.__file__)"
+        found = python(
+            "-S", "-c", probe, cwd=tmp_path / "clone", env=os.environ | {"PYTHONPATH": paths}
+        )
+        assert found.stdout.strip() == str(tmp_path / "clone/kernels/__init__.py")
     options = "--no-deps", "--no-build-isolation", "--no-cache-dir", "--target", target
     python(
         "-m", "pip", "install", *options, package, env=os.environ | {"CC": "false", "CXX": "false"}
@@ -56,3 +70,29 @@ def test_it_installs_and_runs(source, tmp_path):
     done = python("-c", PROBE, target, cwd=tmp_path, env=environment)
     assert done.stdout == ("6 native\n" if source == "wheel" else "6 torch\n")
     assert done.stderr.count("CPU kernels are missing") == (source == "git")
+
+
+def test_the_gpu_script_runs_in_rehearsal(tmp_path):
+    environment = os.environ | {"REHEARSE": "1", "PYTHON": sys.executable, "OMP_NUM_THREADS": "1"}
+    script = [ROOT / "benchmarks/gpu.sh", tmp_path]
+    done = subprocess.run(script, env=environment, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert "of Adam's on stock" in done.stdout
+    assert len(list(tmp_path.glob("reserve/*.pt"))) == 24
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="nothing is skipped on a GPU")
+def test_a_skipped_test_fails_the_gpu_script():
+    command = [
+        sys.executable,
+        "-m",
+        "pytest",
+        "--no-skips",
+        "-m",
+        "gpu",
+        "tests/test_contract.py",
+        "-x",
+    ]
+    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
+    assert done.returncode == 1
+    assert "it may not be skipped" in done.stdout

@@ -199,7 +199,9 @@ class Wired(Cell):
 
     def use(self, place, x):
         weight = self.maps[place].weight
-        return F.linear(x, weight * (torch.arange(weight.numel()).view_as(weight) % 5 > 0))
+        return F.linear(
+            x, weight * (torch.arange(weight.numel(), device=x.device).view_as(weight) % 5 > 0)
+        )
 
 
 def parametrized(how):

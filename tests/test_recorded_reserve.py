@@ -27,7 +27,8 @@ def test_buffers_from_a_gpu(file, path):
 
 @pytest.mark.parametrize("path", ["gradients", "gates"])
 @pytest.mark.parametrize(("form", "both"), [("padded", False), ("unsorted", True)])
-def test_the_recorder_on_the_stand_in(form, both, path):
+def test_a_recording_of_the_stand_in_replays(form, both, path):
+    """This tests the recorder, and says nothing of cuDNN."""
     with FakeCudnn():
-        recording = record("float64", form, both, "cpu")
+        recording = record("float64", form, both, "cpu", 160 if both else 8)
     replay(recording, path)

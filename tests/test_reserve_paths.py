@@ -14,6 +14,7 @@ from kfac_gru._capture import cudnn
 
 from .cases import Case, assert_factors, paths
 from .fake_cudnn import FakeCudnn, as_bytes
+from .record_reserve import HIDDEN
 
 pytestmark = pytest.mark.filterwarnings("error:cuDNN's reserve")
 
@@ -24,9 +25,9 @@ def on_cudnn(device):
         yield device
 
 
-def draw(seed, device, dtype=torch.float64, **options):
+def draw(seed, device, dtype=torch.float64, hidden=37, **options):
     # cuDNN keeps a random state of its own, so the oracle cannot know its dropout masks.
-    return Case("gru", seed, hidden=37, dropout=device == "cpu", **options).to(device, dtype)
+    return Case("gru", seed, hidden=hidden, dropout=device == "cpu", **options).to(device, dtype)
 
 
 @pytest.mark.parametrize("path", ["gradients", "gates", "recompute"])
@@ -46,6 +47,18 @@ def test_narrow_types(on_cudnn, path, dtype, tolerance):
     case = draw(3, on_cudnn, dtype)
     case.layer.dropout = 0.0
     optimizer, _ = case.capture(capture=path)
+    assert paths(optimizer) == {path}
+    assert_factors(optimizer, case.oracle()[2], tolerance)
+
+
+@pytest.mark.parametrize("path", ["gradients", "gates"])
+@pytest.mark.parametrize("hidden", HIDDEN[1:])
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-2), (torch.float16, 3e-2)])
+def test_the_widths_at_which_cudnn_changes_its_algorithm(on_cudnn, path, hidden, dtype, tolerance):
+    case = draw(3, on_cudnn, hidden=hidden, form="padded")
+    case.layer = torch.nn.GRU(3, hidden, bidirectional=case.layer.bidirectional)
+    case.initial = [case.initial[0][: 1 + case.layer.bidirectional]]
+    optimizer, _ = case.to(on_cudnn, dtype).capture(capture=path)
     assert paths(optimizer) == {path}
     assert_factors(optimizer, case.oracle()[2], tolerance)
 

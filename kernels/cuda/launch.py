@@ -22,6 +22,13 @@ Launch = Callable[..., None]
 @cache
 def _cupy_works(device: torch.device) -> bool:
     if util.find_spec("cupy") is None:
+        extra = f"cuda{str(torch.version.cuda).partition('.')[0]}"
+        if torch.version.cuda is not None:
+            warnings.warn(
+                "without CuPy a step is over a thousand small operations on the GPU. The results "
+                f'are the same, but for speed run: pip install "kfac-gru[{extra}]"',
+                stacklevel=2,
+            )
         return False
     try:
         with _on_torch_stream(device):

@@ -54,7 +54,7 @@ def tap_whole(tap: Tap, module: nn.Module, input: Tensor, *args: Any, **kwargs: 
     return tap(0, [input], [type(module).forward(module, input, *args, **kwargs)])[0]
 
 
-@torch.library.custom_op("kfac_gru::read_rows", mutates_args=())
+@torch.library.custom_op("kfac_gru::read_rows", mutates_args=(), tags=(torch.Tag.cudagraph_unsafe,))
 def _read_rows(dys: list[Tensor], xs: list[Tensor], key: Tensor, place: int) -> list[Tensor]:
     if (tap := _TAPS.get(int(key))) is not None:
         for part in tap.parts:

@@ -7,6 +7,7 @@ labels are carried to the parameter, they show which of its dimensions plays whi
 from math import prod
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -17,14 +18,15 @@ _HEAD, _OUTPUT, _INPUT = range(3)
 
 
 def _coordinates(labels: Tensor, sizes: Sizes) -> tuple[Tensor, ...]:
-    return torch.unravel_index((labels - 1).clamp(0, prod(sizes) - 1), sizes)
+    places, (_, outputs, inputs) = labels - 1, sizes
+    return places // (outputs * inputs), places // inputs % outputs, places % inputs
 
 
 def arrangement(labels: Tensor, sizes: Sizes) -> Arrangement | None:
     """Return how to see the labelled parameter as a stack of matrices, if there is a way."""
     if not labels.any():
         return None
-    anchor = torch.unravel_index(labels.flatten().bool().byte().argmax(), labels.shape)
+    anchor = [*map(int, np.unravel_index(int(labels.bool().byte().argmax()), labels.shape))]
     dims: list[tuple[int, int]] = []  # Each one's size and part.
     for dim, size in enumerate(labels.shape):
         line = labels[(*anchor[:dim], slice(None), *anchor[dim + 1 :])]
@@ -49,7 +51,15 @@ class Placement(NamedTuple):
     shape: Sizes
     own: tuple[Tensor, ...]
     theirs: tuple[Tensor, ...]
-    is_whole: bool
+
+    @property
+    def is_whole(self) -> bool:
+        return not self.own
+
+    @staticmethod
+    def whole(shape: Sizes) -> "Placement":
+        """Return that of a product whose matrix is the block's, entry for entry."""
+        return Placement(shape, (), ())
 
     @staticmethod
     def of(labels: Tensor, sizes: Sizes) -> "Placement | None":
@@ -65,12 +75,15 @@ class Placement(NamedTuple):
         if not grid.equal(rebuilt):
             return None
         count = torch.arange(1, labels.numel() + 1, device=labels.device)
-        is_whole = labels.shape == sizes and labels.flatten().equal(count)
+        if labels.shape == sizes and labels.flatten().equal(count):
+            return Placement.whole(sizes)
         shape = labels.shape[0], labels.shape[1], labels.shape[2]
-        return Placement(shape, (gates, rows, columns), (heads, outputs, inputs), is_whole)
+        return Placement(shape, (gates, rows, columns), (heads, outputs, inputs))
 
     def fractions(self) -> tuple[float, ...]:
         """Return the parts of the block's gates, rows and columns that the product covers."""
+        if self.is_whole:
+            return 1, 1, 1
         return tuple(len(own) / size for own, size in zip(self.own, self.shape, strict=True))
 
     def spread(self, a: Tensor, g: Tensor) -> tuple[Tensor, Tensor]:

@@ -16,7 +16,7 @@ from .forms import Form, Matrix
 from .origin import STANDS_FOR, Route, routes, unmasked
 from .override import Function
 from .placement import Placement, arrangement
-from .recorder import Recorder, Tensors
+from .recorder import Recorder, Tensors, in_graph_capture
 
 
 class _Use(NamedTuple):
@@ -78,7 +78,7 @@ class Products:
 
     def _tap(self, product: Product, place: int, output: Tensor) -> Tensor:
         operand, catalog = product.operands[place], self.recorder.catalog
-        if not operand.requires_grad or operand.is_meta:
+        if not operand.requires_grad or operand.is_meta or in_graph_capture():
             return output
         found = routes(operand) if self.recorder.recipe._needs.finds else [Route(unmasked(operand))]
         found = [route for route in found if route.parameter not in catalog.muted]
@@ -104,6 +104,9 @@ class Products:
         block = site.blocks[0]
         if block.kind != "dense" or self.recorder.trained_weight(site) is None:
             return None
+        is_usual = not route.moves and roles.term == roles.outputs + roles.inputs
+        if is_usual and block.arrangement.is_plain and block.arrangement.shape == roles.sizes:
+            return _Use(site, Placement.whole(roles.sizes))
         key = (
             *route.signature(),
             operand.shape,

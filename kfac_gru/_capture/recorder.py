@@ -68,7 +68,7 @@ def _read_graph(sites: Sequence[Site], graph: object, read: Listener, *arguments
 def plain_arithmetic(like: Tensor) -> Iterator[None]:
     """Switch off autograd and autocast."""
     device = like.device.type
-    casting = not like.is_meta and torch.is_autocast_enabled(device)
+    casting = torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)
     with torch.no_grad(), torch.autocast(device, enabled=False) if casting else nullcontext():
         yield
 

@@ -35,15 +35,25 @@ class _Job:
 
 
 def refresh(
-    sites: Sequence[Site], recipe: Settings, step: int, group: Communicator, placement: str
+    sites: Sequence[Site],
+    recipe: Settings,
+    step: int,
+    group: Communicator,
+    placement: str,
+    keeps_forms: bool,
 ) -> None:
-    """Give every block of ``sites`` the roots of its current averages."""
+    """Give every block of ``sites`` the roots of its current averages.
+
+    With ``keeps_forms``, as for a CUDA graph, the ranks no longer follow the batch.
+    """
     jobs: list[_Job] = []
     results: dict[object, Tensor] = {}
     needs: list[tuple[Side, Tensor, list[int], int]] = []
     for site, block in ((s, block) for s in sites for block in s.blocks):
         for side, power, damping in _dampings(block, recipe, step):
             rank = root_rank(recipe, block, side.factor, site.load)
+            if keeps_forms and block.gain is not None:
+                rank = None if side.roots is None else side.rank
             if rank is None:
                 side.roots, side.rank = None, 0
                 continue

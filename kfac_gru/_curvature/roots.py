@@ -73,14 +73,27 @@ def low_rank_roots(
 def _full_precision() -> Iterator[None]:
     """Switch TF32 off, whose rounding leaves errors of about a tenth in a root."""
     matmul = torch.backends.cuda.matmul
-    before = matmul.fp32_precision
-    if before == "tf32":
-        matmul.fp32_precision = "ieee"
+    if matmul.fp32_precision != "tf32":
+        yield
+        return
+    # torch has two interfaces for it, and raises where they disagree.
+    try:
+        older = torch.get_float32_matmul_precision()
+    except RuntimeError:
+        older = "highest"
+    if older != "highest":
+        matmul.allow_tf32 = False
+    matmul.fp32_precision = "ieee"
     try:
         yield
     finally:
-        if before == "tf32":
-            matmul.fp32_precision = before
+        matmul.fp32_precision = "none"  # Inherit again, if that is where it came from.
+        if older == "medium":
+            torch.set_float32_matmul_precision(older)
+        elif older == "high":
+            matmul.allow_tf32 = True
+        elif matmul.fp32_precision != "tf32":
+            matmul.fp32_precision = "tf32"
 
 
 def _attempt(

@@ -45,7 +45,7 @@ def curvature_shapes(block: Block, recipe: Recipe) -> Shapes:
             sizes[0] = 0 if side.roots is None else side.roots.shape[1]
         shapes[f"{letter}_root"] = (root_count(side, recipe), *sizes)
     if recipe._needs.equilibrated:
-        shapes["scales"] = (block.shape[0], 1, block.shape[2])
+        shapes["scales"], shapes["trust"] = (block.shape[0], 1, block.shape[2]), shapes["gain"]
     if (absolute := block.inputs.factor.absolute) is not None:
         shapes["A_absolute"], shapes["A_absolute_seen"] = absolute.shape, absolute.shape[:1]
     if recipe._needs.orderless:
@@ -58,7 +58,8 @@ def curvature_entry(site: Site, block: Block) -> Entry:
     ranks = [_NO_ROOT if side.roots is None else side.rank for side in _sides(block).values()]
     status = [site.pending, site.load, block.gain is not None, *ranks]
     found = {"status": torch.tensor(status, device="cpu"), "gain": block.gain}
-    found |= {"scales": block.scales, "is_head": torch.tensor(int(site.is_head), device="cpu")}
+    found |= {"scales": block.scales, "trust": block.trust}
+    found |= {"is_head": torch.tensor(int(site.is_head), device="cpu")}
     found |= {f"{letter}_root": side.roots for letter, side in _sides(block).items()}
     for name, factor in _moments(block).items():
         found[name], found[f"{name}_seen"] = factor.average, factor.seen
@@ -94,6 +95,12 @@ def write(plan: Plan, recipe: Recipe, steps: bool, state: State) -> set[str]:
                 device = "cpu" if name in _ON_HOST else parameter.device
                 entry[name] = torch.zeros(shape, dtype=_dtype(name, parameter), device=device)
     return names
+
+
+def on_device(plan: Plan, state: State) -> list[Tensor]:
+    """Return the tensors that a step may read on the parameters' devices."""
+    entries = (_tensors(state.get(parameter, {})) for parameter in plan.parameters)
+    return [tensor for own in entries for name, tensor in own.items() if name not in _ON_HOST]
 
 
 def foreign(entry: Mapping[str, Any], ours: set[str]) -> Entry:
@@ -198,6 +205,7 @@ def read(plan: Plan, state: State) -> None:
             pending, load, gained, *ranks = entry.get("status", _NOTHING).tolist()
             block.gain = entry["gain"] if gained else None
             block.scales = entry.get("scales") if gained else None
+            block.trust = entry.get("trust") if gained else None
             site.is_head |= bool(entry.get("is_head", False))
             for (letter, side), rank in zip(_sides(block).items(), ranks, strict=True):
                 side.roots = None if rank == _NO_ROOT else entry[f"{letter}_root"]

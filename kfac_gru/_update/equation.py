@@ -23,11 +23,11 @@ class Constants(NamedTuple):
     anneal_steps: float = math.inf
     least_anneal: float = 0.1
     #: The first step's share of the full size...
-    first_warmth: float = 0.15
+    first_warmth: float = 0.1
     #: ...which is reached within this many steps, even if gradients never agree.
     warm_steps: float = 400
     #: Weights decay by this times the square of the step, as fast as a random walk would grow them.
-    decay: float = 24
+    decay: float = 800
     #: The most by which a weight that is too large for its input decays faster.
     most_boost: float = 10
     #: Noise gives gradient and momentum a cosine near -0.1, and overshooting one near -0.7.
@@ -115,7 +115,8 @@ def block_step(w: Tensor, g: Tensor, s: Memory, k: Given, c: Constants) -> tuple
     free = active & (w != s.previous) & (m != 0)
     s.previous.copy_(w.where(active, s.previous))
     direction, square = k.whiten(ahead.where(free, 0)), _square(ahead.where(free, 0))
-    decay = c.decay * k.decay * (k.rate * size) ** 2 * square / s.gradient_square
+    noise = (square / s.gradient_square).minimum(fresh)  # A longer momentum is signal.
+    decay = c.decay * k.decay * (k.rate * size) ** 2 * noise
     if s.row_square is not None:
         root, gap = _rows(s, (g * k.scales / rms).square().mean(2, True), active, share, k, c)
         direction, decay = direction * root, decay * gap

@@ -2,6 +2,7 @@
 
 import math
 
+import torch
 from torch import Tensor
 
 from .._curvature.block import Block, overwritten
@@ -15,23 +16,20 @@ REACH = {"head": 60.0, "state": 30.0, "hidden": 20.0}
 GATE_REACH = {"r": 3.5, "i": 1.2, "f": 1.2, "o": 1.2}
 #: The gradient of fewer rows is noisier, and gets smaller steps.
 ENOUGH_ROWS = 8192
+FIRST_TRUST = 0.5  # Until a block has had rows.
 #: Added to each input's mean square. Without it, a model that shrinks a layer's inputs to escape
 #: the noise of its steps would only get larger steps.
 LEAST_SQUARE = 0.1
 
 
-def input_count(block: Block) -> int:
-    """Count the inputs that act at once."""
-    return 1 if block.kind == "embedding" else block.shape[2]
-
-
 def first_gain(block: Block) -> float:
     """Return the gain of a block that has no factors yet."""
-    return REACH["hidden"] / 2 / math.sqrt(input_count(block))
+    inputs = 1 if block.kind == "embedding" else block.shape[2]  # Those that act at once.
+    return REACH["hidden"] * FIRST_TRUST / math.sqrt(inputs)
 
 
 def set_gains(trained: list[Site], _: list[Site]) -> None:
-    """Give each block that has factors its ``scales`` and its ``gain``."""
+    """Give each block that has factors its ``scales``, its ``gain`` and its ``trust``."""
     # A layer's gradient has no more independent terms than the model makes predictions.
     predictions = max((site.load for site in trained if site.is_head), default=math.inf)
     for site in trained:
@@ -44,6 +42,7 @@ def set_gains(trained: list[Site], _: list[Site]) -> None:
                     own *= GATE_REACH.get(name[-1], 1)
             block.scales = overwritten(block.scales, scales)
             block.gain = overwritten(block.gain, gain)
+            block.trust = overwritten(block.trust, torch.full_like(gain, trust))
 
 
 def _reach(block: Block, is_head: bool) -> float:

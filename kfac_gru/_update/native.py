@@ -87,7 +87,7 @@ def _fields(part: Part) -> Fields:
     fields: Fields = dict(zip(("gates", "rows", "columns"), part.shape, strict=True))
     fields |= {"rate_factor": part.rate_factor, **part.saved[0]}
     if part.block is not None:
-        fields["scales"], fields["gain"] = part.scales_and_gain()
+        fields |= part.sizes()
         fields |= {"row_power": part.row_power, "decay_factor": part.decay_factor}
         fields |= {f"bias_{n}": tensor for saved in part.saved[1:] for n, tensor in saved.items()}
     return fields

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from .._curvature.block import Block
 from .._guard import real_type
-from .gains import first_gain, input_count
+from .gains import FIRST_TRUST, first_gain
 from .rule import Shapes, State, Step, owners
 
 ENTRY_STATE = ("momentum", "previous")
@@ -49,7 +49,7 @@ class Part:
     Attributes:
         saved: the state of each of ``parameters``.
         rate_factor: multiplies its steps.
-        decay_factor: multiplies its gain, to give the size of its decay.
+        decay_factor: multiplies its decay.
         row_power: that of a diagonal left root.
         is_sparse: whether its gradients name their rows.
     """
@@ -76,8 +76,12 @@ class Part:
         """The gates, the rows of each, and the columns without the bias."""
         if self.block is not None and not self.is_sparse:
             return self.block.arrangement.shape
-        rows = len(self.weight) if self.weight.dim() > 1 else 1
-        return 1, rows, self.weight.numel() // rows
+        if self.is_sparse:
+            return 1, len(self.weight), self.weight.shape[1]
+        # Any cut serves Adam's step, and a row is one warp's work on a GPU.
+        size = self.weight.numel()
+        columns = math.gcd(size, 1024) if size % 32 == 0 else self.weight.shape[-1:].numel()
+        return 1, size // columns, columns
 
     @property
     def is_turned(self) -> bool:
@@ -90,15 +94,17 @@ class Part:
             return self.parameters
         return [self.block.arrangement.view(self.weight), *self.parameters[1:]]
 
-    def scales_and_gain(self) -> tuple[Tensor, Tensor]:
-        """Return the block's, or what stands in for them until it has had rows."""
+    def sizes(self) -> dict[str, Tensor]:
+        """Return the block's scales, gain and trust, or what stands in until it has had rows."""
         block, like = self.block, self.like
         assert block is not None
-        if block.scales is None or block.gain is None:
+        if block.scales is None or block.gain is None or block.trust is None:
             scales = like.new_ones(len(like), 1, block.shape[2])
-            return scales, torch.full_like(like, first_gain(block))
-        block.scales, block.gain = block.scales.to(like), block.gain.to(like)
-        return block.scales, block.gain
+            gain, trust = (torch.full_like(like, n) for n in (first_gain(block), FIRST_TRUST))
+        else:
+            scales, gain, trust = (own.to(like) for own in (block.scales, block.gain, block.trust))
+            block.scales, block.gain, block.trust = scales, gain, trust
+        return {"scales": scales, "gain": gain, "trust": trust}
 
     def inputs(self, step: Step) -> list[Input]:
         """Return each parameter's gradient and group.
@@ -131,8 +137,7 @@ def divide(step: Step, state: State, parameters: list[Tensor], sparse: set[Tenso
             saved = [_saved(state[p] if p in step.groups else {}, p, block) for p in own]
             factor = recipe.recurrent_rate if block.kind == "recurrent" else 1.0
             power = recipe.input_power if block.kind == "embedding" else recipe.gradient_power
-            decay = recipe.shrinkage * math.sqrt(input_count(block))
-            part = Part(block, own, saved, factor, decay, power)
+            part = Part(block, own, saved, factor, recipe.shrinkage, power)
         else:
             continue
         is_table = weight.dim() == 2 and (block is None or block.kind == "embedding")

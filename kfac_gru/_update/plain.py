@@ -59,11 +59,11 @@ def _step_whole(part: Part, inputs: list[Input], step: Step, c: Constants) -> No
     if (block := part.block) is None:
         change, decay = adam_step(w, g, state, group["momentum"], c), torch.zeros_like(w)
     else:
-        scales, gain = part.scales_and_gain()
+        sizes = part.sizes()
         given = Given(
-            scales,
-            gain,
-            decay=gain * part.decay_factor,
+            sizes["scales"],
+            sizes["gain"],
+            decay=sizes["trust"] * part.decay_factor,
             whiten=lambda m: block.precondition(
                 m, step.recipe.precondition_bias, not block.goes_by_rows
             ),

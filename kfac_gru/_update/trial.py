@@ -38,14 +38,20 @@ def _trial(like: Tensor, native: bool) -> Tensor:
     block = {"gates": _GATES, "rows": _ROWS, "columns": _COLUMNS, "gate_stride": work.stride(0)}
     layouts = [
         Layout(
-            [weight], {**state, **block, "rate_factor": 1, "decay_factor": 0.1, "row_power": 0.5}
+            [weight], {**state, **block, "rate_factor": 1, "decay_factor": 0.01, "row_power": 0.5}
         ),
         Layout([lone], {**adam, "gates": 1, "rows": 3, "columns": 5, "rate_factor": 1}),
     ]
-    layouts[0].fields |= {"scales": scales, "gain": gain, "plain": work, "whitened": work}
+    layouts[0].fields |= {
+        "scales": scales,
+        "gain": gain,
+        "trust": gain,
+        "plain": work,
+        "whitened": work,
+    }
     kernel = NativeStep(layouts, c._asdict(), like) if native else None
     rate, beta = _GROUP["lr"], _GROUP["momentum"]
-    given = Given(scales, gain, 0.1 * gain, lambda m: m, 0.5, like.new_full((), rate), beta)
+    given = Given(scales, gain, 0.01 * gain, lambda m: m, 0.5, like.new_full((), rate), beta)
     for pull in (1, 1, 2, -2, 2):
         grad, lone_grad = draw(*_SHAPE) + pull, draw(1, 3, 5)
         if kernel is None:

@@ -33,16 +33,19 @@ def load(
     layers: int = 1,
     steps: int | None = None,
     text: str | None = None,
+    batch: int | None = None,
 ) -> Task:
     """Build a task from the files in `data`, or from downloads; `text` replaces Shakespeare."""
     if name not in HIDDEN:
         raise SetupError(f"unknown task '{name}'; choose from {', '.join(HIDDEN)}")
+    if batch is not None and batch < 1:
+        raise SetupError(f"batch must be at least 1, got {batch}")
     shape = Shape(cell, hidden or HIDDEN[name], layers)
     if name == "text" and text is not None:
         contents = [text]
     else:
         folder = None if data is None else Path(data)
         contents = [read_source(s, folder) for key, s in SOURCES.items() if key.startswith(name)]
-    task = _BUILDERS[name](shape, *contents)
+    task = _BUILDERS[name](shape, *contents, **({} if batch is None else {"batch": batch}))
     version = f"{shape} {task.version} data={digest(''.join(contents))[:16]}"
     return replace(task, steps=steps or task.steps, version=version)

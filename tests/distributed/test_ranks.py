@@ -3,6 +3,7 @@
 import shutil
 
 import pytest
+import torch
 
 from .launch import launch, mpiexec, torchrun
 
@@ -70,3 +71,10 @@ def test_an_uncaught_exception_ends_the_job(backend, tmp_path):
     status, _, output = run_checks(backend, 2, "cpu", tmp_path / "run", ["crash"])
     assert status != 0
     assert "KeyError: 'the cause'" in output
+
+
+@pytest.mark.parametrize("backend", ["gloo", pytest.param("nccl", marks=pytest.mark.gpu)])
+def test_a_rank_for_each_device(backend):
+    ranks = min(2, torch.cuda.device_count()) if backend == "nccl" else 1
+    status, output = launch(torchrun(ranks), "-m", "tests.distributed.nccl", backend)
+    assert status == 0, output

@@ -17,6 +17,8 @@ def pytest_generate_tests(metafunc):
 @pytest.fixture
 def instruction_set(request, monkeypatch):
     """Each build that this processor runs. One that is missing is a failure."""
+    if request.config.getoption("emulator"):
+        return request.param
     loaded = library.Library(ctypes.CDLL(str(library.builds()[request.param])), request.param)
     monkeypatch.setattr(library, "load", lambda: loaded)
     return request.param

@@ -5,6 +5,7 @@ import subprocess
 import sys
 from contextlib import nullcontext
 from functools import cache
+from pathlib import Path
 from types import SimpleNamespace
 
 from kfac_gru.kernels.cuda import launch as _launch
@@ -24,10 +25,10 @@ extern "C" void place(unsigned block, unsigned blocks, unsigned thread, unsigned
 
 
 @cache
-def build(source, folder):
-    library = folder / f"{abs(hash(source))}.so"
-    command = ["c++", "-O1", "-Wall", "-Werror", "-shared", "-fPIC", "-xc++", "-", "-o", library]
-    subprocess.run(command, input=PRELUDE + source, text=True, check=True)
+def build(source, folder, prelude=PRELUDE, level="-O1"):
+    library = folder / f"{abs(hash(prelude + source))}.so"
+    command = ["c++", level, "-Wall", "-Werror", "-shared", "-fPIC", "-xc++", "-", "-o", library]
+    subprocess.run(command, input=prelude + source, text=True, check=True)
     return ctypes.CDLL(str(library))
 
 
@@ -40,10 +41,21 @@ def _argument(value):
     return ctypes.c_int64(int(value)) if value.nbytes == 8 else Words.from_buffer_copy(value)
 
 
-def install(monkeypatch, folder):
+def run_in_warps(source, folder, blocks, threads, arguments, backwards):
+    library = build(source, folder, Path(__file__).with_name("warps.h").read_text(), "-O0")
+    values = (ctypes.c_int64 * 6)(*map(int, arguments))
+    parted = library.run_warps(library.step, values, blocks, threads, backwards)
+    assert not parted, "the lanes stopped at different places"
+
+
+def install(monkeypatch, folder, lanes=1, backwards=False):
     """Route CPU tensors through the launcher, with a CuPy whose threads run one after another."""
 
     def raw_kernel(source, name):
+        if lanes > 1 and name == "step":
+            return lambda grid, block, own: run_in_warps(
+                source, folder, *grid, *block, own, backwards
+            )
         library = build(source, folder)
 
         def run(grid, block, arguments):
@@ -60,5 +72,5 @@ def install(monkeypatch, folder):
     monkeypatch.setattr(_launch, "_on_torch_stream", lambda device: nullcontext())
     monkeypatch.setattr(_launch, "_PROVEN", {})
     # So few threads that each must stride over several elements.
-    monkeypatch.setattr(_launch, "_THREADS", 4)
+    monkeypatch.setattr(_launch, "_THREADS", max(4, 2 * lanes))
     monkeypatch.setattr(_launch, "_MAX_BLOCKS", 3)

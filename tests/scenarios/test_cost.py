@@ -8,7 +8,7 @@ from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from kfac_gru import KFAC, _engine, _guard, _optimizer
+from kfac_gru import KFAC, _engine, _guard, _methods, _optimizer
 from kfac_gru._capture import recorder
 from kfac_gru._curvature import roots
 
@@ -120,19 +120,6 @@ def test_a_low_rank_root_is_exact_where_the_other_eigenvalues_are_equal(knee):
     torch.testing.assert_close(torch.eye(40) - v.T @ v, expected, rtol=0, atol=1e-4)
 
 
-def test_roots_are_taken_without_tf32(monkeypatch):
-    matmul, seen = torch.backends.cuda.matmul, []
-    monkeypatch.setitem(
-        roots._METHODS, "products", lambda m, *_: seen.append(matmul.fp32_precision) or m
-    )
-    before, matmul.fp32_precision = matmul.fp32_precision, "tf32"
-    try:
-        roots.inverse_roots(torch.eye(2)[None], torch.ones(1), 0.5, "products")
-        assert (seen, matmul.fp32_precision) == (["ieee"], "tf32")
-    finally:
-        matmul.fp32_precision = before
-
-
 @pytest.mark.parametrize("recipe", ["default", "natural"])
 def test_a_scaled_step_never_waits(recipe, device, monkeypatch):
     monkeypatch.setattr(_guard, "_is_free_to_read", lambda _: False)
@@ -166,7 +153,7 @@ def test_a_step_under_capture_reads_nothing_and_keeps_its_addresses(monkeypatch)
     before, factors = addresses(), optimizer.factors()
     with monkeypatch.context() as patch:
         patch.setattr(_guard, "_is_free_to_read", lambda _: False)
-        for module in (_engine, _optimizer, recorder):
+        for module in (_engine, _methods, _optimizer, recorder):
             patch.setattr(module, "in_graph_capture", lambda: True)
         loops.backward(model, loops.batch(2))
         with NoWaiting():

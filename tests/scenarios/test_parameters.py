@@ -139,10 +139,8 @@ def test_a_reparametrized_weight(change):
     before, optimizer = copy.deepcopy(list(model.parameters())), KFAC(model)
     assert_learns(run(model, optimizer, range(100)))
     assert not any(map(torch.equal, model.parameters(), before))
-    assert "Adam-style: reparametrized weight" in optimizer.summary()
-    assert {name for name in optimizer.factors() if "gru" in name} == {
-        f"gru.l0.W{g}" for g in "rih"
-    }
+    assert "gru.parametrizations.weight_hh_l0.original" in " ".join(optimizer.factors())
+    assert "Adam-style: reparametrized weight" in KFAC(model, update="balanced").summary()
 
 
 def test_a_subclass_with_its_own_signature():

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from kfac_gru import KFAC
+from kfac_gru import KFAC, _guard
 from kfac_gru._curvature import roots as _roots
 
 from .. import loops
@@ -13,7 +13,9 @@ from ..loops import assert_same, loss_of
 def train_scaled(device, recipe, enabled, overflow=(), clip=False, clear="", autocast=None):
     model = loops.new_model(dtype=torch.float32 if autocast else torch.float64).to(device)
     scaler = torch.amp.GradScaler(device, init_scale=256.0, growth_interval=7, enabled=enabled)
-    optimizer = KFAC(model, recipe=recipe, scaler=scaler if recipe == "natural" else None)
+    # A GPU masks an overflow, which then counts as a step, unless roots make it wait.
+    waits = {} if _guard._is_free_to_read(model.head.bias) else {"inverse_interval": 1}
+    optimizer = KFAC(model, recipe=recipe, scaler=scaler if recipe == "natural" else None, **waits)
     for step in range(80 if autocast else 30):
         for factor in [torch.inf] * (step in overflow) + [1]:
             words = loops.batch(step).to(device)
@@ -35,6 +37,12 @@ def train_scaled(device, recipe, enabled, overflow=(), clip=False, clear="", aut
 def test_a_changing_scale_with_overflows_equals_no_scaling(device, recipe, clip, clear):
     scaled, _ = train_scaled(device, recipe, True, (0, 3, 20), clip, clear)
     assert_same(scaled, train_scaled(device, recipe, False, clip=clip)[0])
+
+
+def test_the_same_where_the_host_does_not_read_the_overflow(monkeypatch):
+    monkeypatch.setattr(_guard, "_is_free_to_read", lambda _: False)
+    scaled, _ = train_scaled("cpu", "natural", True, (0, 3, 20))
+    assert_same(scaled, train_scaled("cpu", "natural", False)[0])
 
 
 @pytest.mark.parametrize("recipe", ["default", "natural"])

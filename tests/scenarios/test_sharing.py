@@ -2,6 +2,7 @@
 
 import copy
 from collections import UserList
+from itertools import pairwise
 
 import numpy as np
 import pytest
@@ -157,7 +158,7 @@ def test_recomputation_with_a_step_between_the_passes():
     model = nn.Sequential(nn.Linear(4, 8), nn.Tanh(), nn.Linear(8, 1))
     optimizer, inputs = KFAC(model, factor_interval=3), torch.randn(8, 5, 4)
     loss = checkpoint(model, inputs[0], use_reentrant=False).sum()
-    for before, x in zip(inputs, inputs[1:], strict=False):
+    for before, x in pairwise(inputs):
         ahead, stock = checkpoint(model, x, use_reentrant=False).sum(), copy.deepcopy(model)
         optimizer.zero_grad()
         loss.backward()
