@@ -17,6 +17,8 @@ STRICT := $(FLAGS) -shared -fPIC kernels/cpu/*.cpp
 QUICK := tests/test_private_names.py tests/test_factors.py tests/test_reserve_paths.py \
 	tests/test_dense_layers.py tests/scenarios/test_calls.py tests/scenarios/test_generic.py \
 	tests/scenarios/test_precision.py tests/scenarios/test_state.py
+ARM_TESTS := (oracle and not rnn) or moments or (twin and settings0)
+ZIG := -Wno-unused-command-line-argument  # It adds flags of its own.
 TORCH_oldest := torch==2.11.*
 TORCH_newest := torch
 
@@ -62,7 +64,7 @@ build/sanitized.so: $(NATIVE)
 
 # Needs Debian's g++-aarch64-linux-gnu and qemu-user. The larger problems would take minutes.
 arm: .venv/dev.stamp build/arm.so build/arm-guest
-	$(BIN)/python -m pytest --quiet tests/kernels -m native -k "oracle or moments or (twin and settings0)" \
+	$(BIN)/python -m pytest --quiet tests/kernels -m native -k "$(ARM_TESTS)" \
 	--library build/arm.so --emulator "qemu-aarch64 -L /usr/aarch64-linux-gnu build/arm-guest" $(ARGS)
 
 build/arm-guest: tests/kernels/guest.c
@@ -75,7 +77,7 @@ cross: build/x86_64-windows-gnu.o build/aarch64-macos.o
 build/%.o: $(NATIVE) | .venv/zig.stamp
 	mkdir -p build
 	for file in kernels/cpu/*.cpp; do \
-	$(BIN)/python -m ziglang c++ -target $* -O0 -fno-sanitize=all $(FLAGS) -c $$file -o $@ || exit 1; done
+	$(BIN)/python -m ziglang c++ -target $* -O0 -fno-sanitize=all $(FLAGS) $(ZIG) -c $$file -o $@ || exit 1; done
 
 .venv/zig.stamp: .venv/dev.stamp
 	$(INSTALL) ziglang

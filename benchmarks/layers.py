@@ -2,7 +2,7 @@
 
 import torch
 from torch import nn
-from workload import DEVICE, Run, in_turns, steady_seconds
+from workload import DEVICE, Run, steady_seconds
 
 
 def depthwise(kind: str, rank: int) -> Run:
@@ -22,17 +22,6 @@ def table(kind: str) -> Run:
     return run
 
 
-def decoder(kind: str) -> Run:
-    def loss(model: nn.Module) -> torch.Tensor:
-        state = None
-        for row in x:
-            _, state = model(row, state)
-        return state.square().mean()
-
-    x = torch.randn(20, 1, 32, 64, device=DEVICE)
-    return Run(nn.GRU(64, 64, device=DEVICE), loss, kind)
-
-
 if __name__ == "__main__":
     builders = {
         "depthwise, 1-d": lambda kind: depthwise(kind, 1),
@@ -42,7 +31,3 @@ if __name__ == "__main__":
     for name, build in builders.items():
         ours, adam = steady_seconds([build("kfac"), build("stock")], cycles=1)
         print(f"{name}: {ours * 1e3:.2f} ms / {adam * 1e3:.2f} ms = {ours / adam:.2f}", flush=True)
-    runs = [decoder("kernels"), decoder("stock")]
-    in_turns(runs, 5)
-    ours, stock = in_turns(runs, 60, turn=3)
-    print(f"Adam, one time step a call: the kernels take {ours / stock:.2f} of the stock time")

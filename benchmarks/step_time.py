@@ -11,11 +11,12 @@ if __name__ == "__main__":
     add("--cycles", type=int, default=3, help="between roots; 0 for memory alone")
     add("--first", type=int, metavar="STEPS", help="time the first steps, not the steady state")
     add("--peers", nargs="+", choices=("kernels", "stock"), default=["kernels", "stock"])
+    add("--lstm", action="store_true")
     add("--no-memory", action="store_true")
     add("--capture", default="auto")
     args = parser.parse_args()
     for text in args.shapes:
-        shape, parts = Shape(*map(int, text.split(","))), []
+        shape, parts = Shape(*map(int, text.split(",")), is_lstm=args.lstm), []
         if args.cycles:
             runs = [Run.on_text(shape, "kfac", capture=args.capture)]
             runs += [Run.on_text(shape, peer) for peer in args.peers]

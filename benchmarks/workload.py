@@ -25,13 +25,14 @@ class Shape:
     hidden: int
     vocabulary: int = 65
     layers: int = 1
+    is_lstm: bool = False
 
 
 class Model(nn.Module):
     def __init__(self, shape: Shape) -> None:
         super().__init__()
         self.embed = nn.Embedding(shape.vocabulary, shape.hidden)
-        self.gru = nn.GRU(shape.hidden, shape.hidden, shape.layers)
+        self.gru = (nn.LSTM if shape.is_lstm else nn.GRU)(shape.hidden, shape.hidden, shape.layers)
         self.head = nn.Linear(shape.hidden, shape.vocabulary)
 
     def forward(self, words: Tensor) -> Tensor:

@@ -23,7 +23,7 @@ class Gate:
         self.warmth, self.age, self.memory = FIRST_SIZE, 0, 1
 
     def step(self, grad, scales, a, g, rate):
-        """Return the step and the decay, for a gain of one."""
+        """Return the step and the decay, for a gain and a trust of one."""
         self.steps += 1
         grad, self.mean = grad * scales, self.mean * scales
         if self.steps > 1:
@@ -44,12 +44,12 @@ class Gate:
         self.before += share * (float(ahead.square().sum()) - self.before)
         self.after += share * (float(whitened.square().sum()) - self.after)
         stretch, rms = (self.before / self.after) ** 0.5, (self.gradient / grad.numel()) ** 0.5
-        decay = DECAY * len(a) ** 0.5 * size**2 * float(ahead.square().sum()) / self.gradient
+        decay = DECAY * size**2 * min(fresh, float(ahead.square().sum()) / self.gradient)
         return size * stretch * whitened / rms, decay
 
 
-FIRST_SIZE, FRESH, DECAY, DAMPING_A, DAMPING_G = 0.15, 0.15, 24, 0.03, 0.1
-REACH = {"head": 60, "R": 30, "W": 20, "r": 3.5, "i": 1.2}
+FIRST_SIZE, FRESH, DECAY, DAMPING_A, DAMPING_G = 0.1, 0.17, 1200, 0.02, 0.1
+REACH = {"head": 75, "R": 35, "W": 25, "r": 3.5, "i": 1.2}
 
 
 @pytest.mark.parametrize("kernels", [True, False])
@@ -82,10 +82,10 @@ def test_it_follows_its_description(kernels):
             assert (scales >= 1).all()
             a = a * scales * scales[:, None]
             reach = REACH[kind] * REACH.get(name[-1], 1)
-            gain = reach * (30 / 8192) ** (1 / 3) / (a.trace() + 0.1 * len(a)) ** 0.5
+            gain = reach * (30 / 8192) ** (1 / 3) / (a.trace() + 0.3 * len(a)) ** 0.5
             change, decay = gates[name].step(grads[name], scales, a, g, rate)
             expected = before[name].clone()
-            expected[:, :-1] /= 1 + gain * decay
+            expected[:, :-1] /= 1 + (30 / 8192) ** (1 / 3) * decay
             expected -= gain * change * scales
             moved = matrices(torch.detach)[name]
             assert_near(moved - before[name], expected - before[name], 1e-8, name)

@@ -6,6 +6,7 @@ one must say so, move it to `OPEN` and seal a new one.
 
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from os import PathLike
 from pathlib import Path
 
@@ -16,6 +17,7 @@ from . import (
     denoise,
     digits,
     finetune,
+    handwritten,
     language,
     noiseless,
     phonemes,
@@ -37,6 +39,8 @@ OPEN = (
 )
 #: Each has one trait that the ordinary tasks lack.
 SPECIAL = ("rare", "units", "teacher", "pendulum", "batch512", "epochs512", "wide", "scarce")
+#: A GRU written with `@`: plain, with weight drop, and with layer normalization.
+HANDWRITTEN = ("byhand", "weightdrop", "layernorm")
 SEALED = ("bandwidth", "keywords", "letters")
 #: Tasks that are there to show training with no scheduler.
 UNSCHEDULED = ("scarce",)
@@ -66,6 +70,9 @@ _BUILDERS: dict[str, Callable[[Path], Task]] = {
     "epochs512": language.epochs512,
     "wide": language.wide,
     "scarce": scarce.task,
+    "byhand": partial(handwritten.task, "byhand"),
+    "weightdrop": partial(handwritten.task, "weightdrop", drop=0.2),
+    "layernorm": partial(handwritten.task, "layernorm", norm=True),
     "bandwidth": spectra.bandwidth,
     "keywords": spectra.keywords,
     "letters": language.letters,
@@ -91,13 +98,16 @@ _STARTS = {
     "epochs512": (0.08, 0.1),
     "scarce": (0.005, 0.3),
     "wide": (0.005, 0.1),
+    "byhand": (0.02, 0.1),
+    "weightdrop": (0.02, 0.1),
+    "layernorm": (0.02, 0.1),
 }
 
 
 def load(name: str, data: str | PathLike[str]) -> Task:
     """Build a task from the files in the folder `data`.
 
-    Besides those of the three lists there is "forgetting": "finetune", validated on the old text.
+    Besides those of the four lists there is "forgetting": "finetune", validated on the old text.
     """
     if name not in _BUILDERS:
         raise ValueError(f"unknown task '{name}'; choose from {', '.join(_BUILDERS)}")

@@ -122,7 +122,7 @@ def is_recurrent(module: nn.Module) -> bool:
     return isinstance(module, nn.RNNBase | nn.RNNCellBase)
 
 
-def why_not(module: nn.Module) -> str:
+def why_not(module: nn.Module, for_last_call: bool = True) -> str:
     """Say why a recurrent layer is not on the kernels, or nothing if it is."""
     fusers = [handler for handler in override.handlers(module) if isinstance(handler, Fuser)]
     if not fusers:
@@ -130,12 +130,16 @@ def why_not(module: nn.Module) -> str:
     for parameter in module.parameters():
         if not parameter.is_cpu or parameter.dtype not in DTYPES:
             return f"its weights are {parameter.dtype} on {parameter.device}"
-    return "the kernels were not built" if library.load() is None else fusers[0].refusal
+    return (
+        "the kernels were not built"
+        if library.load() is None
+        else fusers[0].refusal * for_last_call
+    )
 
 
 def describe(modules: Iterable[nn.Module]) -> str:
     """Say what runs the recurrent layers among ``modules``."""
-    loaded = None if all(map(why_not, filter(is_recurrent, modules))) else library.load()
+    loaded = None if all(why_not(m, False) for m in modules if is_recurrent(m)) else library.load()
     return "torch" if loaded is None else f"native {loaded.instruction_set}"
 
 

@@ -27,7 +27,7 @@ class Constants(NamedTuple):
     #: ...which is reached within this many steps, even if gradients never agree.
     warm_steps: float = 400
     #: Weights decay by this times the square of the step, as fast as a random walk would grow them.
-    decay: float = 800
+    decay: float = 1200
     #: The most by which a weight that is too large for its input decays faster.
     most_boost: float = 10
     #: Noise gives gradient and momentum a cosine near -0.1, and overshooting one near -0.7.

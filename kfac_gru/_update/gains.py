@@ -11,7 +11,7 @@ from .._curvature.site import Site
 from .._curvature.units import input_scales
 
 #: Later layers amplify what a hidden one changes, and nothing amplifies a head.
-REACH = {"head": 60.0, "state": 30.0, "hidden": 20.0}
+REACH = {"head": 75.0, "state": 35.0, "hidden": 25.0}
 #: A sigmoid passes on less of a change than a tanh does. A GRU's reset gate then meets a tanh too.
 GATE_REACH = {"r": 3.5, "i": 1.2, "f": 1.2, "o": 1.2}
 #: The gradient of fewer rows is noisier, and gets smaller steps.
@@ -19,7 +19,7 @@ ENOUGH_ROWS = 8192
 FIRST_TRUST = 0.5  # Until a block has had rows.
 #: Added to each input's mean square. Without it, a model that shrinks a layer's inputs to escape
 #: the noise of its steps would only get larger steps.
-LEAST_SQUARE = 0.1
+LEAST_SQUARE = 0.3
 
 
 def first_gain(block: Block) -> float:

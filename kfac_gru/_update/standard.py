@@ -33,9 +33,9 @@ class StandardNeeds(Needs):
 NEEDS: Needs = StandardNeeds()
 CAPTURABLE = True
 DEFAULTS: dict[str, Schedule] = {
-    "momentum": 0.85,
+    "momentum": 0.83,
     "anneal_steps": 400,
-    "input_damping": 0.03,
+    "input_damping": 0.02,
     "gradient_damping": 0.1,
     # A prime, so that a loop which takes turns between tasks is sampled in each of them.
     "factor_interval": Ramp(1, 29, 200),

@@ -30,6 +30,13 @@ class Remote(torch.Tensor):
     def tolist(self):
         return self.cpu().tolist()
 
+    # torch would make true meta tensors of a list or a number here, which hold no values.
+    def __getitem__(self, index):
+        return super().__getitem__(torch.tensor(index) if isinstance(index, list) else index)
+
+    def __setitem__(self, index, value):
+        super().__setitem__(index, value if torch.is_tensor(value) else self.new_full((), value))
+
     @classmethod
     def __torch_dispatch__(cls, func, types, args=(), kwargs=None):
         raise AssertionError(f"{func} ran outside the simulation")
