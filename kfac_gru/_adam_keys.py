@@ -20,7 +20,7 @@ def first_beta(betas: Any) -> float:
 class AdamKeys:
     """Keeps ``betas[0]`` and ``momentum`` equal, whichever of them is edited.
 
-    None of these keys is in the optimizer's ``defaults``, so schedulers go on to cycle ``momentum``.
+    None of these keys is in the optimizer's ``defaults``, so that schedulers cycle ``momentum``.
     """
 
     def __init__(

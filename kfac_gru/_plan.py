@@ -228,7 +228,7 @@ class Plan:
         products: Handler = Products(recorder)
         wanted = {p: products for p in (*forms, *catalog.free) if p.dim() > 1}
         incomplete = [(m, c) for m, c in self.captures.items() if wanted and not c.is_whole]
-        self.seekers = {m: [c] for m, c in incomplete if c.stand_in != products}
+        self.seekers = {m: [c] for m, c in incomplete if c.stand_in != products.stand_in}
         wanted |= {p: declared[p] for p in self.findings.sought if p not in catalog.linear}
         wanted |= {p: products for p in self.findings.sought if p in catalog.linear}
         for module in filter(_may_multiply, self.modules if wanted else ()):

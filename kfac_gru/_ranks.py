@@ -113,7 +113,7 @@ class Ranks:
         self._norms = [m for m in modules if hasattr(m, "track_running_stats")]
 
     def _find_local(self, plan: Plan, with_gradients: bool) -> None:
-        """Outside a DDP wrapper, a parameter is local unless the ranks keep it equal. Collective."""
+        """Outside a DDP wrapper, a parameter is local unless all ranks agree on it. Collective."""
         inside = set(plan.names if self.ddp is None else _torch.replicated_parameters(self.ddp))
         outside = {name: p for p, name in plan.names.items() if p not in inside | self.local}
         prints = {name: _drift.identity(p, with_gradients) for name, p in outside.items()}

@@ -147,7 +147,7 @@ def _saved_names(kind: type) -> list[str]:
 
 def saved_arguments(node: Any) -> list[Any]:
     """Return the sizes and dimensions that the node of a view, or of a join, has kept."""
-    own = [getattr(node, name) for name in _saved_names(type(node))]
+    own = [getattr(node, name) for name in _saved_names(node.__class__)]
     inputs = [None if n is None else tuple(outputs(n)[nr].shape) for n, nr in node.next_functions]
     return [*own, *inputs]
 

@@ -1,4 +1,4 @@
-"""Record small real reserve spaces on a GPU: python -m tests.record_reserve [FOLDER] [--stand-in]"""
+"""Record real reserve spaces on a GPU: python -m tests.record_reserve [FOLDER] [--stand-in]"""
 
 import argparse
 import sys

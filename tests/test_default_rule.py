@@ -141,15 +141,17 @@ def test_an_input_is_scaled_by_its_size_and_not_by_its_rarity():
     torch.testing.assert_close(optimizer.state[layer.weight]["scales"].flatten(), expected)
 
 
-def test_a_target_with_no_noise_is_fitted_closer_than_by_adam():
+def test_a_target_with_no_noise_is_fitted_closer_than_by_adam_as_the_rate_decays():
     def loss(build):
         torch.manual_seed(0)
         teacher, model, x = nn.GRU(3, 4), nn.GRU(3, 12), torch.randn(8, 64, 3)
         y, optimizer, losses = teacher(x)[0].detach(), build(model), []
+        schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, 500)
         for _ in range(500):
             losses.append(nn.functional.mse_loss(model(x)[0][..., :4], y))
             losses[-1].backward()
             optimizer.step()
+            schedule.step()
             optimizer.zero_grad()
         return torch.stack(losses[-100:]).median()
 

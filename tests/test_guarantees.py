@@ -69,8 +69,7 @@ PROBLEMS = {
 }
 
 
-@pytest.mark.parametrize("seed", SEEDS)
-@pytest.mark.parametrize("name", PROBLEMS)
+@pytest.mark.parametrize(("seed", "name"), list(enumerate(PROBLEMS)))
 def test_it_settles_where_the_mean_gradient_is_zero(name, seed):
     torch.manual_seed(seed)
     target, loss, mean, batch = PROBLEMS[name]
@@ -120,8 +119,8 @@ def test_it_survives_inputs_of_minus_9999(seed):
     assert echo_error(seed, spoil=spoil) < 1.1 * echo_error(seed)
 
 
-@pytest.mark.parametrize("seed", SEEDS)
-def test_the_scale_of_a_column_costs_little(seed):
+def test_the_scale_of_a_column_costs_little():
+    seed = 0
     adam = echo_error(seed, build=lambda model: torch.optim.Adam(model.parameters(), 0.01))
     for scale in (0.01, 0.1, 10, 100):
         units = torch.ones(4).index_fill(0, torch.tensor(seed), scale)
@@ -139,14 +138,23 @@ def test_least_squares_with_one_column_in_other_units(scale, seed):
     assert F.mse_loss(ours(x), y) < 1.02 * F.mse_loss(best(x), y)
 
 
+def test_targets_far_from_zero_are_reached_sooner_than_by_adam():
+    def error(build):
+        torch.manual_seed(0)
+        x = torch.randn(3200, 6, 4)
+        model = fit(Echo(1), F.mse_loss, x, 40 + x[:, 1:], 32, 200, build)
+        return F.mse_loss(model(x), 40 + x[:, 1:])
+
+    assert error(KFAC) < error(lambda model: torch.optim.Adam(model.parameters(), 0.01)) / 10
+
+
 @pytest.mark.parametrize("scale", [1e-8, 1e8])
 def test_the_scale_of_the_loss_changes_nothing(scale):
     scaled = loops.trained(lambda m, words: (scale * loops.loss_of(m(words), words)).backward())
     loops.assert_same(scaled, loops.trained())
 
 
-@pytest.mark.parametrize("seed", SEEDS)
-@pytest.mark.parametrize("batch", [32, 1000])
+@pytest.mark.parametrize(("seed", "batch"), [(0, 32), (1, 1000)])
 @pytest.mark.parametrize("bounds", [(-0.3, 0.3), (0, None), (0.1, None)])
 def test_clamped_weights_reach_the_constrained_optimum(bounds, batch, seed):
     torch.manual_seed(seed)

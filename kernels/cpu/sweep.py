@@ -116,7 +116,7 @@ class _Sweep(torch.autograd.Function):
 
 def _named(layer: Layer, inputs: Sequence[Tensor]) -> Weights:
     own: dict[str, Any] = dict(zip(layer.weights, inputs[1 + len(layer.widths) :], strict=True))
-    return Weights(**{"weight_ih": None} | own)
+    return Weights(own.pop("weight_ih", None), **own)
 
 
 def _backward(

@@ -59,8 +59,7 @@ class Route(NamedTuple):
 
 
 @cache
-def _nature(kind: type) -> str:
-    name = kind.__name__
+def _nature(name: str) -> str:
     return "moving" if _MOVING.fullmatch(name) else "mixing" if _MIXING.match(name) else "other"
 
 
@@ -87,7 +86,7 @@ def routes(operand: Tensor) -> list[Route]:
             found.setdefault(leaf, Route(leaf, moves))
             continue
         inputs = [(i, n, nr) for i, (n, nr) in enumerate(node.next_functions) if n is not None]
-        if (nature := _nature(type(node))) == "moving":
+        if (nature := _nature(type(node).__name__)) == "moving":
             pending += [(n, nr, (*moves, Move(node, output, i))) for i, n, nr in inputs]
             continue
         shape = _torch.outputs(node)[output].shape

@@ -73,12 +73,13 @@ class _StandingIn:
 
     def __init__(self, stand_ins: Iterable[StandIn]) -> None:
         self._stand_ins, self._before = stand_ins, _ACTIVE.stand_ins
-        self._modes: list[_Mode] = []
+        self._modes: list[Any] = []
 
     def __enter__(self) -> None:
         for stand_in in self._stand_ins:
             if stand_in not in _ACTIVE.stand_ins:
-                self._modes.append(_Mode(stand_in).__enter__())
+                self._modes.append(_Mode(stand_in))
+                self._modes[-1].__enter__()
                 _ACTIVE.stand_ins += (stand_in,)
 
     def __exit__(self, *error: Any) -> None:

@@ -5,7 +5,7 @@ labels are carried to the parameter, they show which of its dimensions plays whi
 """
 
 from math import prod
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -26,7 +26,9 @@ def arrangement(labels: Tensor, sizes: Sizes) -> Arrangement | None:
     """Return how to see the labelled parameter as a stack of matrices, if there is a way."""
     if not labels.any():
         return None
-    anchor = [*map(int, np.unravel_index(int(labels.bool().byte().argmax()), labels.shape))]
+    anchor: list[Any] = [
+        *map(int, np.unravel_index(int(labels.bool().byte().argmax()), labels.shape))
+    ]
     dims: list[tuple[int, int]] = []  # Each one's size and part.
     for dim, size in enumerate(labels.shape):
         line = labels[(*anchor[:dim], slice(None), *anchor[dim + 1 :])]
@@ -75,7 +77,7 @@ class Placement(NamedTuple):
         if not grid.equal(rebuilt):
             return None
         count = torch.arange(1, labels.numel() + 1, device=labels.device)
-        if labels.shape == sizes and labels.flatten().equal(count):
+        if tuple(labels.shape) == sizes and labels.flatten().equal(count):
             return Placement.whole(sizes)
         shape = labels.shape[0], labels.shape[1], labels.shape[2]
         return Placement(shape, (gates, rows, columns), (heads, outputs, inputs))

@@ -23,7 +23,7 @@ def is_dense(recipe: Settings, width: int, other: int, is_left: bool = False) ->
 
     Summing it on one step in ``k`` costs ``width / (3 k other)`` of the layer's work: up to a
     tenth when it is four times as wide as the ``other`` side, as a vocabulary is. The left
-    factors of a layer's gates take twice the memory of its weight, and a wide one seldom has a root.
+    factors of a layer's gates take twice the memory of its weight, and seldom have a root if wide.
     """
     if is_left and width > recipe._needs.widest_left and recipe.max_dense == Settings.max_dense:
         return False

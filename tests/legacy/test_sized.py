@@ -222,10 +222,10 @@ def test_default_settles_on_a_noise_free_task_with_no_schedule():
     assert final_loss(KFAC) < final_loss(lambda model: KFAC(model, update="normalized")) / 10
 
 
-def test_default_travels_to_targets_that_are_far_from_zero():
+def test_balanced_travels_to_targets_that_are_far_from_zero():
     torch.manual_seed(0)
     gru, head = nn.GRU(1, 8), nn.Linear(8, 1)
-    optimizer = KFAC(nn.ModuleList([gru, head]))
+    optimizer = KFAC(nn.ModuleList([gru, head]), update="balanced")
     for _ in range(100):
         x = torch.randn(5, 32, 1)
         loss = nn.functional.mse_loss(head(gru(x)[0][-1]), 40 + x[-1])

@@ -107,7 +107,7 @@ class World:
         self.forget_graphs()
 
     def forget_graphs(self):
-        """torch cannot copy a normed recurrent layer that holds a graph, nor checkpoint a new copy."""
+        """torch cannot copy a normed GRU that holds a graph, nor checkpoint a new copy."""
         with torch.no_grad():
             self.model(torch.zeros(2, 1, 4).double())
 

@@ -70,7 +70,7 @@ import torch
 from kfac_gru._curvature import roots
 backends, matmul = torch.backends, torch.backends.cuda.matmul
 def probe(matrices, *_):
-    assert matmul.fp32_precision != "tf32" and not matmul.allow_tf32  # Raises on a mix of interfaces.
+    assert matmul.fp32_precision != "tf32" and not matmul.allow_tf32  # Raises on a mix of both.
     return matrices
 roots._METHODS["products"] = probe
 def take():
