@@ -264,7 +264,7 @@ def _may_multiply(module: nn.Module) -> bool:
     """Tell whether a module's own code may use a weight in a product. torch's containers do not."""
     if isinstance(module, torch.jit.ScriptModule) or _is_wrapper(module):
         return False
-    is_torchs = getattr(type(module).forward, "__module__", "").startswith("torch.nn.modules.")
+    is_torchs = str(getattr(type(module).forward, "__module__", "")).startswith("torch.nn.modules.")
     return not is_torchs or isinstance(module, nn.Linear)
 
 
@@ -291,7 +291,7 @@ def _reason(module: nn.Module, name: str, parameter: Tensor, recipe: Settings) -
     if recipe._needs.finds and not nn.parameter.is_lazy(parameter) and parameter.dim() > 1:
         if isinstance(module, torch.jit.ScriptModule):
             return "TorchScript hides its products"
-        return "in no matrix product so far, unless torch.compile hid it"
+        return "in no real matrix product so far, unless torch.compile hid it"
     if isinstance(module, nn.utils.parametrize.ParametrizationList):
         return "reparametrized weight"
     if capture_type(module) is None:

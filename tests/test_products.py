@@ -316,7 +316,42 @@ def test_a_matrix_that_multiplies_nothing_follows_adam_in_silence():
     optimizer = KFAC(model)
     with warnings.catch_warnings(action="error"):
         run(model, optimizer, range(3))
-    assert "Adam-style: in no matrix product so far" in optimizer.summary()
+    assert "Adam-style: in no real matrix product so far" in optimizer.summary()
+
+
+class Using(nn.Module):
+    def __init__(self, use):
+        super().__init__()
+        self.use, self.layer = use, nn.Linear(8, 8)
+        self.first, self.second = (nn.Parameter(torch.randn(4, 8)) for _ in range(2))
+
+    def forward(self, x):
+        return self.layer(self.use(self, x))
+
+
+UNSERVED = {
+    "repeated for each example": lambda m, x: (m.first.expand(4, -1, -1) * 0.3) @ x.mT @ x,
+    "joined to the input": lambda m, x: torch.cat([m.first.expand(4, -1, -1), x], 1) @ x.mT @ x,
+    "complex": lambda m, x: ((x.mT + 0j)[..., :4] @ (m.first + 1j * m.second)).real,
+    "under torch.func": lambda m, x: torch.func.grad(lambda z: (z @ m.first.T).tanh().sum())(x),
+}
+
+
+@pytest.mark.filterwarnings("ignore:most recurrent")
+@pytest.mark.parametrize("use", UNSERVED.values(), ids=UNSERVED)
+def test_a_product_that_has_no_rows_of_its_own_leaves_the_weight_to_adam(use):
+    model, x = Using(use), torch.randn(4, 5, 8)
+    optimizer, before = KFAC(model), model.first.detach().clone()
+    run(model, optimizer, range(2), lambda m, _: m(x).square().mean().backward())
+    assert list(optimizer.factors()) == ["layer"]
+    assert model.first.ne(before).all()
+
+
+def test_a_model_that_torch_fx_has_traced():
+    model = torch.fx.symbolic_trace(Using(lambda m, x: x @ m.first.T @ m.second))
+    optimizer = KFAC(model)
+    run(model, optimizer, range(1), lambda m, _: m(torch.randn(5, 8)).sum().backward())
+    assert optimizer.factors().keys() == {"layer", "first", "second"}
 
 
 def test_the_summary_says_why_a_layer_is_not_on_the_kernels():

@@ -63,6 +63,8 @@ class _Mode(TorchFunctionMode):
         self, func: Function, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         run = self.stand_in(func)
+        if run is not func and _torch.is_transformed():  # Such as torch.func inside a forward.
+            run = func
         if run is not func and (frame := _torch.checkpoint_frame()) not in (None, self._frame):
             replay.record(frame, _restored).outer[self._depth] = self.stand_in
         return run(*args, **(kwargs or {}))

@@ -69,6 +69,8 @@ class Products:
         output = function(*args, **kwargs)
         if not (isinstance(output, Tensor) and output.requires_grad and torch.is_grad_enabled()):
             return output
+        if output.is_complex():
+            return output
         product = DESCRIBERS[function](*args, **kwargs)
         if any(t.layout != torch.strided or t.is_nested or not t.numel() for t in product.operands):
             return output
@@ -153,5 +155,7 @@ class Products:
 
 
 def _labels(route: Route, roles: Roles, operand: Tensor) -> Tensor:
+    """Return the operand's labels in the parameter's places, or none if it repeats an entry."""
     with torch.no_grad():
-        return route.carry(roles.labels(operand)).long()
+        labels = roles.labels(operand)
+        return route.carry(labels).long() * (route.carry(labels.sign()).max() <= 1)
