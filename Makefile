@@ -14,13 +14,14 @@ FLAGS := -std=c++17 -ffp-contract=fast -fopenmp-simd -fno-math-errno -fno-trappi
 STRICT := $(FLAGS) -shared -fPIC kernels/cpu/*.cpp
 
 # Each names a private function of torch, or a way of being called that its releases have changed.
-QUICK := tests/test_private_names.py tests/test_factors.py tests/test_reserve_paths.py \
-	tests/test_dense_layers.py tests/scenarios/test_calls.py tests/scenarios/test_generic.py \
-	tests/scenarios/test_precision.py tests/scenarios/test_state.py
-ARM_TESTS := (oracle and not rnn) or moments or (twin and settings0)
+QUICK := tests/test_private_names.py tests/test_dense_layers.py tests/scenarios/test_sharing.py \
+	tests/test_reserve_paths.py::test_narrow_types tests/test_products.py::test_products_inside_a_checkpoint \
+	tests/test_products.py::test_the_native_step_of_a_found_block_equals_its_twin \
+	tests/scenarios/test_generic.py::test_compiled_code_runs_at_every_step_in_two_graphs \
+	tests/scenarios/test_state.py::test_export_while_the_optimizer_watches \
+	tests/scenarios/test_precision.py::test_the_same_where_the_host_does_not_read_the_overflow
+ARM_TESTS := (sweep and oracle and (lstm_proj or gru_variant)) or (oracle and gru_cell) or moments or twins
 ZIG := -Wno-unused-command-line-argument  # It adds flags of its own.
-TORCH_oldest := torch==2.11.*
-TORCH_newest := torch
 
 .DELETE_ON_ERROR:
 .PHONY: demo test lint docs native arm cross wheel frameworks torch-oldest torch-newest
@@ -44,9 +45,16 @@ torch-oldest torch-newest: torch-%: .venv/dev.stamp build/torch-%.stamp
 	PYTHONPATH=build/$@ $(BIN)/python -c "import torch; print('torch', torch.__version__)"
 	PYTHONPATH=build/$@ $(BIN)/python -m pytest --quiet $(QUICK) $(ARGS)
 
-build/torch-%.stamp:
-	$(PYTHON) -m venv --clear build/pip-$*
-	build/pip-$*/bin/pip install --quiet --no-compile --upgrade --target build/torch-$* "$(TORCH_$*)"
+PIP := $(PYTHON) -m pip install --quiet --no-compile --no-cache-dir --upgrade
+build/torch-newest.stamp:
+	$(PIP) --target build/torch-newest torch
+	touch $@
+
+# It must load CUDA's libraries, though no test calls them. The newest torch's are of the same major
+# version, and save gigabytes.
+build/torch-oldest.stamp: build/torch-newest.stamp
+	$(PIP) --target build/torch-oldest --no-deps "torch==2.11.*"
+	ln -sfn ../torch-newest/nvidia build/torch-oldest/nvidia
 	touch $@
 
 wheel: .venv/dev.stamp
@@ -85,7 +93,7 @@ build/%.o: $(NATIVE) | .venv/zig.stamp
 
 build/arm.so: $(NATIVE)
 	mkdir -p build
-	aarch64-linux-gnu-g++ -O2 $(STRICT) -o $@
+	aarch64-linux-gnu-g++ -O1 $(STRICT) -o $@
 
 frameworks: .venv/mpi-$(MPI).stamp
 	$(INSTALL) -r requirements-frameworks.txt

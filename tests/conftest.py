@@ -1,3 +1,4 @@
+import gc
 from pathlib import Path
 
 import pytest
@@ -30,6 +31,10 @@ def pytest_runtest_makereport(item):
     if report.skipped and item.config.getoption("no_skips"):
         report.outcome, report.longrepr = "failed", f"it may not be skipped: {report.longrepr[2]}"
     return report
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Else each search for a parameter's owner walks all of torch's objects.
 
 
 def pytest_runtest_setup(item):

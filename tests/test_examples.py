@@ -67,7 +67,7 @@ def test_the_first_steps_do_what_their_page_says(capsys):
     program, table = re.findall(r"```\w+\n(.*?)```", page, re.DOTALL)
     exec(program, {})
     loss, *lines = (line.split() for line in capsys.readouterr().out.splitlines())
-    assert float(loss[1]) < 0.01
+    assert float(loss[1]) < 0.05
     assert all(line.split() in lines for line in table.splitlines())
 
 

@@ -4,10 +4,11 @@ import os
 import subprocess
 import sys
 import tarfile
+from types import SimpleNamespace
 
 import pytest
-import torch
 
+from . import conftest
 from .distributed.launch import ROOT
 
 CLONE = ["git", "clone", "--quiet", "--config", "core.symlinks=false"]
@@ -81,18 +82,10 @@ def test_the_gpu_script_runs_in_rehearsal(tmp_path):
     assert len(list(tmp_path.glob("reserve/*.pt"))) == 24
 
 
-@pytest.mark.skipif(torch.cuda.is_available(), reason="nothing is skipped on a GPU")
 def test_a_skipped_test_fails_the_gpu_script():
-    command = [
-        sys.executable,
-        "-m",
-        "pytest",
-        "--no-skips",
-        "-m",
-        "gpu",
-        "tests/test_contract.py",
-        "-x",
-    ]
-    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
-    assert done.returncode == 1
-    assert "it may not be skipped" in done.stdout
+    item = SimpleNamespace(config=SimpleNamespace(getoption={"no_skips": True}.get))
+    report = SimpleNamespace(skipped=True, outcome="skipped", longrepr=("", 0, "needs CuPy"))
+    next(hook := conftest.pytest_runtest_makereport(item))
+    with pytest.raises(StopIteration):
+        hook.send(report)
+    assert (report.outcome, report.longrepr) == ("failed", "it may not be skipped: needs CuPy")

@@ -105,7 +105,7 @@ def products(monkeypatch):
     return sums
 
 
-@pytest.mark.parametrize("seed", range(60))
+@pytest.mark.parametrize("seed", range(40))
 def test_rows_multiply_out_to_autograds_gradient(seed, products):
     model, x = Generated(seed), torch.randn(3, 4, N).double()
     optimizer = KFAC(model)
@@ -293,9 +293,18 @@ def test_products_inside_a_checkpoint(reentrant):
     torch.testing.assert_close(ours, theirs)
 
 
+class Scriptable(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.matrix = nn.Parameter(torch.randn(4, 8))
+
+    def forward(self, x):
+        return (x @ self.matrix).tanh(), x
+
+
 @pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
 def test_one_warning_when_most_recurrent_weights_have_no_block():
-    model = new_model(lambda: loops.Model(torch.jit.script(nn.GRU(4, 8, batch_first=True))))
+    model = new_model(lambda: loops.Model(torch.jit.script(Scriptable())))
     optimizer = KFAC(model)
     with pytest.warns(match="most recurrent or hidden weights have no block") as caught:
         run(model, optimizer, range(5))

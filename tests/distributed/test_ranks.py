@@ -51,7 +51,7 @@ def run_checks(backend, size, device, folder, checks):
     ("backend", "sizes", "device"),
     [
         pytest.param("mpi", (3, 2), "cpu", marks=pytest.mark.mpi, id="mpi"),
-        pytest.param("ddp", (3, 2), "cpu", id="ddp"),
+        pytest.param("ddp", (2,), "cpu", id="ddp"),
         pytest.param("mpi", (2,), "cuda", marks=[pytest.mark.mpi, pytest.mark.gpu], id="mpi-gpu"),
         pytest.param("ddp", (2,), "cuda", marks=pytest.mark.gpu, id="ddp-gpu"),
     ],

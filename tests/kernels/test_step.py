@@ -77,8 +77,14 @@ def assert_runs_equal(ours, twin, tolerance):
         {"precondition_bias": False, "gradient_power": 0},
     ],
 )
-def test_the_cpu_step_equals_its_twin(instruction_set, settings):
+def test_the_cpu_step_equals_its_twin(settings):
     ours, twin = (train("cpu", torch.float64, kernels=on, **settings) for on in (True, False))
+    assert_runs_equal(ours, twin, 1e-9)
+
+
+@pytest.mark.native
+def test_the_first_steps_equal_the_twins_on_each_instruction_set(instruction_set):
+    ours, twin = (train("cpu", torch.float64, steps=3, kernels=on) for on in (True, False))
     assert_runs_equal(ours, twin, 1e-9)
 
 

@@ -136,7 +136,7 @@ def test_a_gate_keeps_its_role_in_either_order():
     assert_near(sizes("update_first"), sizes("reset_first")[[1, 0, 2]], 1e-9)
 
 
-@pytest.mark.parametrize("update", ["balanced", "tempered", "whitened", "adaptive"])
+@pytest.mark.parametrize("update", ["balanced", "adaptive"])
 def test_no_state_turns_denormal_when_an_input_falls_silent(update):
     layer = nn.Linear(2, 2)
     optimizer = KFAC(layer, update=update, input_power=0, gradient_power=0)

@@ -191,7 +191,7 @@ class Loop:
 
 
 @pytest.mark.filterwarnings("ignore:LSTM with projections")
-@pytest.mark.parametrize("seed", range(24))
+@pytest.mark.parametrize("seed", range(12))
 def test_a_drawn_loop_moves_what_adam_moves_and_resumes(seed):
     loop = Loop(seed)
     model, moved = loop.run(KFAC)

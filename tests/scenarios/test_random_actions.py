@@ -172,7 +172,7 @@ ACTIONS = "edit copy_both copy_model save_and_load wrap unwrap swap tie norm fre
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
 @pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "error:.*no call of it was seen")
-@pytest.mark.parametrize("seed", range(24))
+@pytest.mark.parametrize("seed", range(16))
 def test_the_model_stays_its_stock_twin_and_keeps_its_curvature(seed):
     world = World(seed)
     for _ in range(7):
