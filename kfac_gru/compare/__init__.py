@@ -2,7 +2,9 @@
 
 from ._compare import compare
 from ._results import Comparison
+from ._sweep import sweep
+from ._sweep_results import Sweep
 from ._task import Task
 from ._tasks import load as load_task
 
-__all__ = ["Comparison", "Task", "compare", "load_task"]
+__all__ = ["Comparison", "Sweep", "Task", "compare", "load_task", "sweep"]

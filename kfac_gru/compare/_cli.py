@@ -1,9 +1,14 @@
 """The ``compare`` command."""
 
+import inspect
 import os
+import pkgutil
 import sys
 import traceback
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +22,8 @@ from ._models import CELLS
 from ._optimizers import NAMES
 from ._ranks import Ranks
 from ._results import Comparison
+from ._sweep import sweep
+from ._sweep_results import Sweep
 from ._task import Task
 from ._train import SCHEDULES
 
@@ -32,8 +39,8 @@ def positive(text: str) -> int:
 
 
 def add_arguments(parser: ArgumentParser) -> None:
-    add = parser.add_argument
-    add("tasks", nargs="*", metavar="TASK", help=f"{', '.join(_tasks.HIDDEN)} (default: all)")
+    add, built_in = parser.add_argument, ", ".join(_tasks.HIDDEN)
+    add("tasks", nargs="*", metavar="TASK", help=f"{built_in} (default: all), or MODULE:FUNCTION")
     add(
         "--optimizers",
         nargs="+",
@@ -60,6 +67,9 @@ def add_arguments(parser: ArgumentParser) -> None:
     )
     add("--format", choices=_FORMATS, default="table", help="what to print (default: table)")
     add("--tune-only", action="store_true", help="stop after the rate grids")
+    add("--batches", type=positive, nargs="+", metavar="N", help="sweep over these batch sizes")
+    add("--link", type=float, metavar="GBITS", help="in a sweep, model 1 to 256 ranks on this link")
+    add("--latency", type=float, default=5, help="microseconds a message on that link (default: 5)")
 
 
 def run(args: Namespace) -> int:
@@ -69,17 +79,7 @@ def run(args: Namespace) -> int:
         ranks = Ranks(comm=_communicator())
         if args.threads:
             torch.set_num_threads(args.threads)
-        result = compare(
-            ranks.on_all(lambda: _prepare(args)),
-            args.optimizers,
-            seeds=args.seeds,
-            schedule=args.schedule,
-            device=args.device,
-            comm=ranks.comm,
-            out=args.out,
-            tune_only=args.tune_only,
-            progress=True,
-        )
+        result = _measure(ranks.on_all(lambda: _prepare(args)), args, ranks)
         ranks.on_first(lambda: _report(result, args))
     except (SetupError, OSError) as error:
         if ranks.rank == 0:
@@ -106,18 +106,52 @@ def _communicator() -> Any:
     return MPI.COMM_WORLD if MPI.COMM_WORLD.Get_size() > 1 else None
 
 
-def _prepare(args: Namespace) -> list[Task]:
-    """Load the tasks, and refuse what would otherwise fail after the training."""
+def _measure(
+    builders: list[Callable[..., Task]], args: Namespace, ranks: Ranks
+) -> Comparison | Sweep:
+    shared = {name: getattr(args, name) for name in ("seeds", "schedule", "device", "out")}
+    shared |= {"comm": ranks.comm, "progress": True}
+    if args.batches:
+        link = {"gigabits": args.link, "latency": args.latency * 1e-6}
+        return sweep(builders, args.batches, args.optimizers, **shared, **link)
+    tasks = ranks.on_all(lambda: [build() for build in builders])
+    return compare(tasks, args.optimizers, tune_only=args.tune_only, **shared)
+
+
+def _prepare(args: Namespace) -> list[Callable[..., Task]]:
+    """Return what builds each task, and refuse what would otherwise fail after the training."""
     require("plot", "tqdm", "matplotlib")
     names = args.tasks or (["text"] if args.text else list(_tasks.HIDDEN))
     if args.text and "text" not in names:
         raise SetupError("--text needs the text task")
+    if args.link is not None and not args.batches:
+        raise SetupError("--link needs --batches")
+    if args.tune_only and args.batches:
+        raise SetupError("a sweep tunes as it measures: leave out --tune-only")
     text = read_text(args.text) if args.text else None
     sizes = {option: getattr(args, option) for option in ("cell", "hidden", "layers", "steps")}
-    return [_tasks.load(name, args.data, text=text, **sizes) for name in dict.fromkeys(names)]
+    return [
+        partial(_own_task, name, args.steps)
+        if ":" in name
+        else partial(_tasks.load, name, args.data, text=text, **sizes)
+        for name in dict.fromkeys(names)
+    ]
 
 
-def _report(result: Comparison, args: Namespace) -> None:
+def _own_task(name: str, steps: int | None, **batch: int) -> Task:
+    """Call the user's function ``module:function``, whose module may be in the current folder."""
+    sys.path += {""} - set(sys.path)
+    try:
+        build = pkgutil.resolve_name(name)
+        inspect.signature(build).bind(**batch)
+    except (ImportError, AttributeError, ValueError, TypeError) as error:
+        raise SetupError(f"cannot use '{name}' as a task: {error}") from error
+    if not isinstance(task := build(**batch), Task):
+        raise SetupError(f"'{name}' must return a Task, and gave {type(task).__name__}")
+    return replace(task, steps=steps or task.steps)
+
+
+def _report(result: Comparison | Sweep, args: Namespace) -> None:
     reports = {"table": f"{result}\n", "json": result.to_json(), "csv": result.to_csv()}
     print(reports[args.format], end="", flush=True)
     if not args.tune_only:

@@ -5,22 +5,20 @@ import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import torch
 from torch.optim import Optimizer
 
-from ._errors import SetupError, require
-from ._optimizers import REFERENCE, Entrant, built_in, rate_tuned
+from . import _setup
+from ._optimizers import REFERENCE, Entrant
 from ._outcomes import Outcome, Trial
-from ._ranks import Ranks, choose_device
 from ._results import Comparison
 from ._runner import Runner
 from ._search import MOST_RUNS, Point, best_point, earliest_hit, tune
 from ._task import Task
 from ._timing import measure
-from ._train import SCHEDULES, Conditions
+from ._train import Conditions
 
 
 def compare(
@@ -59,25 +57,10 @@ def compare(
         rivals: A journal file of their own for the optimizers that are not a ``KFAC``.
     """
     tasks = [tasks] if isinstance(tasks, Task) else list(tasks)
-    names = [optimizers] if isinstance(optimizers, str) else optimizers
-    entrants = [built_in(name, comm) for name in dict.fromkeys([REFERENCE, *names])]
-    entrants += [rate_tuned(name, build) for name, build in (tuned or {}).items()]
-    entrants += [Entrant(name, build, None) for name, build in (fixed or {}).items()]
-    _check_unique("task", [task.name for task in tasks])
-    _check_unique("optimizer", [entrant.name for entrant in entrants])
-    for name, count in (("seeds", seeds), ("tuning_runs", tuning_runs)):
-        if count < 1:
-            raise SetupError(f"{name} must be at least 1, got {count}")
-    if clip is not None and not clip > 0:
-        raise SetupError(f"clip must be above 0, or None, got {clip}")
-    if schedule not in SCHEDULES:
-        raise SetupError(f"unknown schedule '{schedule}'; choose from {', '.join(SCHEDULES)}")
-    if progress:
-        require("plot", "tqdm")
-
-    conditions = Conditions(schedule, clip, Ranks(choose_device(device, comm), comm))
-    journal = None if out is None else Path(out) / "journal.jsonl"
-    runner = Runner(conditions, journal, None if rivals is None else Path(rivals), progress)
+    entrants = _setup.field_of(optimizers, tuned, fixed, comm)
+    _setup.check_unique("task", [task.name for task in tasks])
+    _setup.check_counts(seeds=seeds, tuning_runs=tuning_runs)
+    runner = _setup.runner_for(schedule, clip, device, comm, out, rivals, progress)
     outcomes = []
     for task in tasks:
         field: list[tuple[Entrant, Outcome]] = []
@@ -87,14 +70,9 @@ def compare(
         if not tune_only:
             for seed in range(seeds):
                 _search(runner, task, field, seed)
-            _time(conditions, task, field)
+            _time(runner.conditions, task, field)
         outcomes += [outcome for _, outcome in field]
     return Comparison(runner.settings, outcomes)
-
-
-def _check_unique(kind: str, names: list[str]) -> None:
-    if not names or len(set(names)) < len(names):
-        raise SetupError(f"expected one or more {kind}s with different names, got {names}")
 
 
 def _tune(runner: Runner, task: Task, entrant: Entrant, known: Point, most: int) -> Outcome:

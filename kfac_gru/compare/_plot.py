@@ -1,4 +1,4 @@
-"""Plots of validation loss against steps and against seconds."""
+"""Plots: of the loss against steps and seconds, and of steps against the batch size."""
 
 import math
 from pathlib import Path
@@ -6,6 +6,7 @@ from typing import Any
 
 from ._errors import require
 from ._outcomes import Outcome
+from ._scaling import Scaling
 
 
 def plot_outcomes(outcomes: list[Outcome], path: Path) -> None:
@@ -47,5 +48,31 @@ def plot_outcomes(outcomes: list[Outcome], path: Path) -> None:
     panels[0].set_ylabel("validation loss")
     panels[1].legend(loc="upper right")
     figure.suptitle(f"{outcomes[0].task}, seed 0")
+    path.parent.mkdir(parents=True, exist_ok=True)
+    figure.savefig(path, dpi=120)
+
+
+def plot_scaling(results: list[Scaling], path: Path) -> None:
+    """Draw a panel for each task, with each optimizer's steps and its line of perfect scaling."""
+    require("plot", "matplotlib")
+    from matplotlib.figure import Figure
+
+    tasks = dict.fromkeys(scaling.task for scaling in results)
+    figure = Figure(figsize=(max(5, 3.6 * len(tasks)), 3.8), layout="constrained")
+    panels = figure.subplots(1, len(tasks), squeeze=False)[0]
+    for panel, task in zip(panels, tasks, strict=True):
+        for index, scaling in enumerate(s for s in results if s.task == task):
+            sizes, steps = [s.batch for s in scaling.stages], [s.steps for s in scaling.stages]
+            panel.plot(sizes, steps, "o-", color=f"C{index}", label=scaling.optimizer)
+            perfect = [steps[0] * sizes[0] / size for size in sizes]
+            panel.plot(sizes, perfect, ":", color=f"C{index}", lw=1)
+        panel.set(xscale="log", yscale="log", xlabel="batch size")
+        panel.set_title(task, parse_math=False)
+        panel.set_xticks(sizes, map(str, sizes))
+        panel.set_xticks([], minor=True)
+        panel.grid(alpha=0.3, which="both")
+    panels[0].plot([], [], ":", color="gray", lw=1, label="perfect scaling")
+    panels[0].set_ylabel("steps to the target")
+    panels[0].legend()
     path.parent.mkdir(parents=True, exist_ok=True)
     figure.savefig(path, dpi=120)

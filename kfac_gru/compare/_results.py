@@ -1,7 +1,5 @@
 """The result of a comparison, in each of its formats."""
 
-import csv
-import io
 import json
 import os
 from dataclasses import asdict
@@ -38,11 +36,7 @@ class Comparison:
 
     def to_csv(self) -> str:
         """`rows` as CSV, with an empty cell for ``None``."""
-        rows, text = self.rows, io.StringIO()
-        writer = csv.DictWriter(text, list(rows[0]), lineterminator="\n")
-        writer.writeheader()
-        writer.writerows(rows)
-        return text.getvalue()
+        return _tables.as_csv(self.rows)
 
     def to_json(self) -> str:
         """The settings, geometric means and `rows`, each with its grid and its curves."""

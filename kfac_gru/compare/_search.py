@@ -1,7 +1,8 @@
-"""The two searches: for the best settings, and for the shortest budget that reaches a target."""
+"""The searches: for the best settings, and for the shortest budget that reaches a target."""
 
 import math
 from collections.abc import Callable
+from functools import cache, partial
 from typing import NamedTuple
 
 from ._curve import Curve
@@ -9,6 +10,7 @@ from ._curve import Curve
 DECAYS = (0.0, 0.01, 0.03, 0.1, 0.3, 1.0, 3.0)
 MOST_RUNS = 16
 _TENTHS, _MOST_TENTHS = 10, 15
+_RUNG = 2**0.25
 
 
 class Point(NamedTuple):
@@ -93,3 +95,37 @@ def earliest_hit(
         middle = (low + high + 1) // 2
         low, high = (low, middle) if is_enough(middle) else (middle, high)
     return min(hits, key=lambda hit: hit.steps, default=None)
+
+
+def shortest_run(
+    run: Callable[..., Curve],
+    target: float,
+    guess: float,
+    longest: int,
+    point: Point | None,
+    most: int,
+) -> tuple[Point | None, Hit | None]:
+    """The settings and the hit with the fewest steps, on a ladder of budgets below `longest`.
+
+    `run` takes a point and ``steps``. From the rung nearest to `guess`, the search goes down while
+    runs hit. At each miss it tunes, with `most` runs at most, so it ends on a rung where the target
+    is missed by the best settings for that budget. Until there has been a hit, it then climbs.
+    """
+    run, rung = cache(run), max(0, round(math.log(longest / guess, _RUNG)))
+    best: tuple[Point | None, Hit | None] = point, None
+    climbed = 0
+    while rung >= 0 and (budget := round(longest / _RUNG**rung)):
+        curve = run(point, steps=budget)
+        # On the way up, tuning once for each doubling of the budget is enough.
+        if point and most and not curve.reach(target) and (best[1] or climbed % 4 == 0):
+            point = best_point(tune(partial(run, steps=budget), point, most))
+            curve = run(point, steps=budget)
+        if reached := curve.reach(target):
+            if best[1] is None or reached <= best[1].steps:
+                best = point, Hit(reached, budget, curve)
+            rung += 1
+        elif best[1] is None:
+            rung, climbed = rung - 1, climbed + 1
+        else:
+            break
+    return best if best[1] else (point, None)

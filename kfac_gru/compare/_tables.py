@@ -1,4 +1,7 @@
-"""Markdown tables that also read well in a terminal."""
+"""Tables: in CSV, and in Markdown that also reads well in a terminal."""
+
+import csv
+import io
 
 from tabulate import tabulate
 
@@ -20,11 +23,8 @@ _MISSING = "none"
 def results(rows: list[Row]) -> str:
     """A table for each task and, for several tasks, one of geometric means."""
     header = ["rate", "decay", *(title for title, _ in _COLUMNS.values()), "notes"]
-    tasks = dict.fromkeys(row["task"] for row in rows)
-    tables = [
-        table([task, *header], [_cells(row) for row in rows if row["task"] == task])
-        for task in tasks
-    ]
+    tasks = _grouped(rows, "task")
+    tables = [table([task, *header], [*map(_cells, own)]) for task, own in tasks.items()]
     if len(tasks) > 1:
         means = [
             [mean["optimizer"], *(_number(mean[ratio], ".2f") for ratio in RATIOS)]
@@ -53,6 +53,48 @@ def grids(outcomes: list[Outcome]) -> str:
     return table(["task", "optimizer", "best rate/decay", "best loss by rate/decay"], lines)
 
 
+def scaling(rows: list[Row]) -> str:
+    """A table for each task, with a line for each optimizer and batch size."""
+
+    def cells(row: Row) -> list[str]:
+        critical = _number(row["critical_batch"], ".0f")
+        numbers = _with_range(row, "steps", ".0f"), _number(row["examples"], ".0f"), critical
+        return [row["optimizer"], str(row["batch"]), *_settings(row), *numbers]
+
+    header = ["batch", "rate", "decay", "steps", "examples", "critical batch"]
+    return "\n\n".join(
+        table([f"{task} to {own[0]['target']:#.4g}", *header], [*map(cells, own)])
+        for task, own in _grouped(rows, "task").items()
+    )
+
+
+def estimates(rows: list[Row]) -> str:
+    """A table for each task, with a line for each optimizer and a column for each size of job."""
+
+    def cell(row: Row) -> str:
+        return ("~" if row["extrapolated"] else "") + _number(row["seconds"], ".3g")
+
+    header = ["bytes a step", *(f"{ranks} ranks" for ranks in _grouped(rows, "ranks"))]
+    tables = []
+    for task, own in _grouped(rows, "task").items():
+        lines = _grouped(own, "optimizer").items()
+        body = [[name, str(line[0]["bytes_a_step"]), *map(cell, line)] for name, line in lines]
+        tables.append(table([task, *header], body))
+    return "\n\n".join(tables)
+
+
+def as_csv(rows: list[Row]) -> str:
+    text = io.StringIO()
+    writer = csv.DictWriter(text, list(rows[0]), lineterminator="\n")
+    writer.writeheader()
+    writer.writerows(rows)
+    return text.getvalue()
+
+
+def _grouped(rows: list[Row], key: str) -> dict[str, list[Row]]:
+    return {row[key]: [other for other in rows if other[key] == row[key]] for row in rows}
+
+
 def table(header: list[str], lines: list[list[str]]) -> str:
     return tabulate(lines, header, tablefmt="github", disable_numparse=True)
 
@@ -61,12 +103,19 @@ def _point(point: Point) -> str:
     return "/".join(f"{value:g}" for value in point if value is not None)
 
 
+def _settings(row: Row) -> list[str]:
+    rate, decay = row["rate"], row["weight_decay"]
+    return ["untuned" if rate is None else f"{rate:g}", "" if decay is None else f"{decay:g}"]
+
+
+def _with_range(row: Row, measure: str, spec: str) -> str:
+    middle, low, high = (_number(row[measure + end], spec) for end in ("", "_min", "_max"))
+    return middle if low == high else f"{middle} ({low}-{high})"
+
+
 def _cells(row: Row) -> list[str]:
-    cells = [row["optimizer"], "untuned" if row["rate"] is None else f"{row['rate']:g}"]
-    cells.append("" if row["weight_decay"] is None else f"{row['weight_decay']:g}")
-    for measure, (_, spec) in _COLUMNS.items():
-        middle, low, high = (_number(row[measure + end], spec) for end in ("", "_min", "_max"))
-        cells.append(middle if low == high else f"{middle} ({low}-{high})")
+    cells = [row["optimizer"], *_settings(row)]
+    cells += [_with_range(row, measure, spec) for measure, (_, spec) in _COLUMNS.items()]
     counts = {"missed": row["seeds"] - row["reached"], "diverged": row["diverged"]}
     notes = [f"{word} {count}/{row['seeds']}" for word, count in counts.items() if count]
     notes += [f"{axis} at the grid's edge" for axis in ("rate", "decay") if row[f"{axis}_at_edge"]]

@@ -8,6 +8,8 @@ from dataclasses import replace
 from os import PathLike
 from pathlib import Path
 
+from torch import Generator
+
 from . import _per_sequence, _per_step
 from ._errors import SetupError
 from ._files import SOURCES, digest, read_source
@@ -47,5 +49,12 @@ def load(
         folder = None if data is None else Path(data)
         contents = [read_source(s, folder) for key, s in SOURCES.items() if key.startswith(name)]
     task = _BUILDERS[name](shape, *contents, **({} if batch is None else {"batch": batch}))
+    if batch is not None and (most := _first_batch_size(task)) < batch:
+        raise SetupError(f"task {name} has {most} examples, too few for a batch of {batch}")
     version = f"{shape} {task.version} data={digest(''.join(contents))[:16]}"
     return replace(task, steps=steps or task.steps, version=version)
+
+
+def _first_batch_size(task: Task) -> int:
+    batch = next(iter(task.batches(Generator())))
+    return len(batch[-1] if isinstance(batch, tuple) else batch)

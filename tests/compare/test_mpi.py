@@ -10,6 +10,8 @@ import pytest
 
 from kfac_gru.__main__ import main
 
+from ..distributed.launch import launch, mpiexec
+
 SEARCH_PATH = os.pathsep.join([str(Path(sys.executable).parent), os.environ.get("PATH", "")])
 MPIEXEC = shutil.which("mpiexec", path=SEARCH_PATH)
 ENVIRONMENT = {
@@ -17,6 +19,21 @@ ENVIRONMENT = {
     "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1",
     "OMPI_MCA_rmaps_base_oversubscribe": "1",
 }
+
+
+@pytest.mark.mpi
+def test_two_ranks_sweep(tmp_path):
+    options = "--batches 4 8 --optimizers kfac --seeds 1 --steps 4 --link 1 --format json"
+    command = ["-m", "kfac_gru", "compare", "tests.compare.test_sweep:noisy", *options.split()]
+    status, output = launch(mpiexec(2), *command, "--out", tmp_path)
+    assert status == 0, output
+    result = json.loads((tmp_path / "results.json").read_text())
+    assert (result["settings"]["ranks"], len(result["rows"]), len(result["estimates"])) == (
+        2,
+        4,
+        18,
+    )
+    assert result["rows"][0]["steps"] <= 4
 
 
 @pytest.mark.mpi
