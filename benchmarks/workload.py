@@ -89,11 +89,14 @@ class Run:
         return self.optimizer.param_groups[0].get("kfac", {}).get("next_roots", 1000) - 1000
 
 
-def in_turns(runs: Sequence[Run], steps: int, turn: int = TURN) -> list[float]:
+def in_turns(
+    runs: Sequence[Run], steps: int, turn: int = TURN, between: Callable[[], object] = tuple
+) -> list[float]:
     """Return each run's mean step time, from short turns so that drift slows all alike."""
     totals = [0.0] * len(runs)
     for done in range(0, steps, turn):
         for index, run in enumerate(runs):
+            between()
             totals[index] += run.seconds(min(turn, steps - done))
     return [total / steps for total in totals]
 

@@ -42,6 +42,10 @@ class Communicator:
             with self._fused(purpose, tensors, symmetric) as flat:
                 self._allreduce(purpose, flat)
 
+    def sum_gradients(self, grads: dict[Tensor, Tensor], weight: float, totals: Tensor) -> None:
+        """Sum each parameter's gradient, which holds this rank's ``weight``, and ``totals``."""
+        self.sum("gradients", [*grads.values(), totals])
+
     def share(
         self,
         purpose: str,

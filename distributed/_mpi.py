@@ -1,4 +1,4 @@
-"""The mpi4py back end. Every collective blocks: non-blocking ones can crash on GPU buffers."""
+"""The mpi4py back end. Collectives on a GPU's data block: non-blocking ones can crash there."""
 
 import ctypes
 import os
@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from . import _overlap
 from ._communicator import Communicator
 
 _MAX_COUNT = 2**27  # Elements in one call, so that even its bytes fit a 32-bit integer.
@@ -106,8 +107,35 @@ class MPICommunicator(Communicator):
         self.owns_gradients = self.size > 1
         self._cuda_aware = _is_cuda_aware(mpi)
         self._mirrors: dict[str, Tensor] = {}
+        self._overlap: _overlap.Overlap | None = None
+        self._key: object = []
         if self.size > 1 and not isinstance(sys.excepthook, _AbortJob):
             sys.excepthook = _AbortJob(mpi)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_overlap": None, "_key": []}
+
+    def sum_gradients(self, grads: dict[Tensor, Tensor], weight: float, totals: Tensor) -> None:
+        if (key := [(id(p), p.shape, p.dtype, p.device) for p in grads]) != self._key:
+            if self._overlap is not None:
+                self._overlap.abandon()
+            self._key, self._overlap = key, self._new_overlap([*grads])
+        if self._overlap is None:
+            return super().sum_gradients(grads, weight, totals)
+
+        def on_any_rank(flag: bool) -> bool:
+            flags = totals.new_full((1,), flag)
+            self.sum("gradients", [totals, flags])
+            return bool(flags)
+
+        return self._overlap.sum(grads, weight, on_any_rank)
+
+    def _new_overlap(self, parameters: list[Tensor]) -> _overlap.Overlap | None:
+        mpi = _import_mpi()
+        is_safe = all(p.is_cpu for p in parameters) and mpi.Query_thread() == mpi.THREAD_MULTIPLE
+        if len(_overlap.cut(parameters)) > 1 and all(self.gather_objects(is_safe)):
+            return _overlap.Overlap(parameters, self._comm, mpi)
+        return None
 
     def gather_objects(self, value: Any) -> list[Any]:
         return list(self._comm.allgather(value))

@@ -70,7 +70,7 @@ def average_gradients(
     header = [phase, weight, *(float(weight > 0 and p.grad is not None) for p in trained)]
     grads = [_weighted(parameter, weight) for parameter in trained]
     totals = torch.tensor(header, dtype=grads[0].dtype, device=grads[0].device)
-    group.sum("gradients", [*grads, totals])
+    group.sum_gradients(dict(zip(trained, grads, strict=True)), weight, totals)
     phases, total, *present = totals.tolist()
     if phases != phase * group.size:
         raise RuntimeError("the ranks are at different steps: load a checkpoint on every rank")

@@ -8,13 +8,14 @@ import warnings
 from collections import Counter
 from contextlib import nullcontext
 from pathlib import Path
+from unittest.mock import patch
 
 import torch
 import torch.distributed as dist
 from torch import nn
 
 from kfac_gru import KFAC, fisher
-from kfac_gru.distributed import _mpi, local_device
+from kfac_gru.distributed import _mpi, _overlap, local_device
 
 from .. import loops
 from ..kinds import LAYERS, builder
@@ -338,6 +339,54 @@ def mirrors_and_chunks():
     assert addresses() == first
     _mpi.MPICommunicator._needs_mirror, _mpi._MAX_COUNT = original
     assert_matches(model, alone(recipe="natural", inverse_interval=3))
+
+
+def sums_that_begin_during_backward():
+    """Whatever a loop does, its gradients are those of one blocking sum."""
+
+    def twice(model, words):
+        shard(model, words)
+        shard(model, words.flip(1))
+
+    def edited(model, words):
+        shard(model, words)
+        model.head.weight.grad.data.mul_(1 + RANK)  # Autograd does not see this.
+
+    def discarded(model, words):
+        if RANK == 1:
+            shard(model, words.flip(0))
+            model.zero_grad()
+        shard(model, words)
+
+    def weighted(model, words):
+        shard(model, words)
+        optimizer.average_gradients(weight=1 + 2 * RANK)
+
+    def frozen(model, words):
+        shard(model, words)
+        model.norm.requires_grad_(not model.norm.weight.requires_grad).zero_grad()
+
+    def absent(model, words):
+        if RANK:
+            shard(model, words)
+
+    for odd in (shard, twice, edited, discarded, weighted, frozen, absent):
+        results = []
+        for size in (10**9, 30):
+            with patch.multiple(_overlap, _BUCKET=size, _MESSAGE=50, _STEPS_FOR_A_MISS=1):
+                model, optimizer = build(recipe="natural")
+                for step, backward in enumerate([shard, shard, odd, odd, odd, shard, shard]):
+                    loops.run(model, optimizer, [step], backward)
+                results.append(model)
+        assert_matches(*results[::-1])
+        overlap = optimizer._engine.group._overlap
+        if DEVICE == "cpu":
+            assert (overlap.misses == 0) == (odd in (shard, frozen, absent)), odd
+            assert overlap.misses <= 3
+            if RANK and odd is absent:  # This sum is never finished, and the job must end all the same.
+                shard(model, loops.batch(0))
+                assert overlap._started
+    assert_identical(pickle.loads(pickle.dumps(optimizer)).factors(), optimizer.factors())
 
 
 def factors_travel_only_for_roots():

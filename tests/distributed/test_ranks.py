@@ -34,6 +34,7 @@ MPI_ONLY = [
     "different_steps",
     "buffers_are_broadcast",
     "mirrors_and_chunks",
+    "sums_that_begin_during_backward",
     "batch_norm_is_as_under_ddp",
 ]
 
