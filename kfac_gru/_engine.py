@@ -183,6 +183,8 @@ class Engine:
         new = {site for site in read if not site.load}
         for sites, group in self.ranks.divide(read):
             statistics.fold(sites, group, self.recipe, checked, complete=factors_due)
+        for site in read:
+            site.folded_at = site.folded_at if site.pending else step
         self.coverage.note_rows(read)
         if factors_due and not self.late and not self.graphs.is_captured:
             self.lost = self.coverage.check(self.plan, read, checked.raw)

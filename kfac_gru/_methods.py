@@ -1,14 +1,14 @@
 """The methods that ``KFAC`` and ``Preconditioner`` have in common."""
 
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
-from . import _report
+from . import _diagnostics, _report
 from ._capture.recorder import in_graph_capture
 from ._curvature import averaging
 from ._curvature.block import Factors
@@ -108,6 +108,18 @@ class SharedMethods:
     def summary(self) -> str:
         """Return a table of each parameter's block, or why it has none, and totals."""
         return _report.summary(self._engine, self._FALLBACK)
+
+    def diagnostics(self, losses: Iterable[Tensor] | None = None) -> dict[str, float]:
+        """Return numbers to log, under names such as ``step_size/gru.l0.Rh``. It changes nothing.
+
+        ``docs/troubleshooting.md`` explains them. One that is not known yet is left out.
+
+        Args:
+            losses: a generator of the losses of some new batches, of which 16 are usually enough.
+                Their gradients measure the noise, and give ``critical_batches``.
+        """
+        betas = {p: g.get("momentum", 0.0) for g in self.param_groups for p in g["params"]}
+        return _diagnostics.collect(self._engine, self.state, betas, losses)
 
     def average_gradients(self, weight: float = 1.0) -> None:
         """Average the gradients over MPI ranks now, rather than in ``step()``. Collective.

@@ -1,6 +1,8 @@
 """The optimizer."""
 
+import logging
 from collections.abc import Callable, Iterable, Sequence
+from functools import cache
 from typing import Any
 
 import torch
@@ -19,6 +21,8 @@ from ._ranks import Ranks
 from ._recipe import Recipe, resolve
 from ._settings import Schedule
 from ._update import standard
+
+_ADAMS_RATE = 0.001
 
 
 @_torch.unscales_by_itself
@@ -112,6 +116,9 @@ class KFAC(SharedMethods, Optimizer):
             loss_terms=loss_terms,
         )
         self._start(engine, module)
+        # Frameworks pass parameters, and a rate that was chosen for Adam.
+        if module is None and recipe._rule is standard and 0 < self.defaults["lr"] <= _ADAMS_RATE:
+            _notice_low_rate()
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         """Train more parameters. Layers added to the model since construction get blocks too."""
@@ -229,6 +236,16 @@ def _model_and_parameters(first: Any, params: ParamsT | None) -> tuple[nn.Module
             "write KFAC(model) or KFAC(model.parameters())"
         )
     return None, first if params is None else params
+
+
+@cache
+def _notice_low_rate() -> None:
+    logging.getLogger("kfac_gru").warning(
+        "KFAC was given a rate of %g or less, as is usual for Adam. Its own default is %g, which "
+        "trains several times as fast from scratch: set that as the framework's learning rate",
+        _ADAMS_RATE,
+        Recipe.lr,
+    )
 
 
 def _check_group(group: dict[str, Any]) -> None:

@@ -83,6 +83,8 @@ class Statistics:
         averaging.agree(trained, group)
         refresh(trained, recipe, step, group, ranks.placement, keeps_forms)
         recipe._rule.set_gains(trained, plan.sites)
+        for site in trained:
+            site.rooted_at = step if site.load else None
         if is_shared:
             self.next_roots = step + root_interval(recipe, trained, step)
         self._root_seconds += perf_counter() - start

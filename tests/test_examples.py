@@ -44,6 +44,12 @@ def test_truncated_backprop_resumes(run, tmp_path):
     assert last_number(resumed) < 5  # A GPU does not repeat the last digits.
 
 
+def test_diagnostics_are_logged_and_plotted(run, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    assert 0 <= last_number(run("examples/07_diagnostics.py")) <= 1
+    assert (tmp_path / "out/diagnostics.png").read_bytes()[1:4] == b"PNG"
+
+
 @pytest.mark.frameworks
 @pytest.mark.filterwarnings("ignore")
 def test_lightning(run):

@@ -125,7 +125,7 @@ class Recorder:
         self.layouts: dict[object, bool] = {}
         self.trials: Counter[object] = Counter()
         self.mismatched = self.has_ddp = False
-        self._in_curvature = False
+        self._in_curvature = self._is_paused = False
         self._flushing = -1
         self._heads: HeadFinder | None = None
         self._source = _Source.NONE
@@ -177,7 +177,7 @@ class Recorder:
         self, weight: Tensor, node: Any, own_forward: bool, read: Listener, *arguments: Any
     ) -> None:
         source = _source(node)
-        if not source:
+        if not source or self._is_paused:
             return
         if self._in_curvature:
             source = _Source.CURVATURE
@@ -240,6 +240,15 @@ class Recorder:
             yield
         finally:
             self._in_curvature = before
+
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        """Take no rows from the backward passes inside the block."""
+        before, self._is_paused = self._is_paused, True
+        try:
+            yield
+        finally:
+            self._is_paused = before
 
     def choose(self, site: Site, count: int, rows_each: float = 1) -> NDArray[np.int64] | None:
         """Pick which of ``count`` items to read, in order, or ``None`` for all of them.

@@ -60,7 +60,7 @@ def refresh(
             # π differs from gate to gate. Without it, a shared factor has shared roots.
             key = side if recipe.pi_damping else side.factor
             if key not in results:
-                matrices = _matrices(side, recipe)
+                matrices = rooted_matrices(side, recipe)
                 matrices = matrices[list(side.index)] if recipe.pi_damping else matrices
                 damping = damping if recipe.pi_damping else damping[:1].expand(len(matrices))
                 results[key] = matrices.new_empty(matrices[:, : rank or None].shape)
@@ -95,7 +95,8 @@ def _without_bias(side: Side, recipe: Settings) -> Tensor:
     return stack
 
 
-def _matrices(side: Side, recipe: Settings) -> Tensor:
+def rooted_matrices(side: Side, recipe: Settings) -> Tensor:
+    """Return a side's factors in the units in which they are damped and their roots taken."""
     stack = _without_bias(side, recipe)
     if side.factor.absolute is not None:
         stack = scaled(stack, input_scales(side.factor)[:, : stack.shape[1]])

@@ -34,6 +34,7 @@ class Site:
         leads: whether this rank has found it to be an output layer in this step.
         is_head: whether any rank did so, in the last step that could tell.
         is_patient: whether the rows of small calls wait for :meth:`flush`, to be summed at once.
+        folded_at, rooted_at: the steps of its last statistics and roots in this process.
     """
 
     name: str
@@ -50,6 +51,8 @@ class Site:
     leads: bool = False
     is_head: bool = False
     is_patient: bool = False
+    folded_at: int | None = None
+    rooted_at: int | None = None
     _waiting: dict[float, list[_Parts]] = field(default_factory=dict)
     _waiting_rows: int = 0
 

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import torch
 from torch import nn
+from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from kfac_gru import KFAC
 
@@ -151,7 +152,29 @@ def accelerate(folder, stage):
     return model, unwrapped(optimizer)
 
 
-JOBS = {job.__name__: job for job in (sb3, skorch, transformers, lightning, accelerate)}
+def neuralforecast(folder, stage):
+    import pandas
+    from neuralforecast import NeuralForecast, register_optimizer
+    from neuralforecast.models import GRU
+
+    register_optimizer(KFAC)
+    series = pandas.DataFrame({"unique_id": 1, "ds": range(200), "y": torch.arange(200.0).sin()})
+    if stage == "resume":
+        forecast = NeuralForecast.load(str(folder / "forecast"))
+    else:
+        sizes = {"encoder_hidden_size": 8, "decoder_hidden_size": 8, "max_steps": 10}
+        quiet = {"logger": False, "enable_progress_bar": False, "accelerator": "cpu"}
+        model = GRU(4, 12, optimizer=KFAC, learning_rate=0.01, **sizes, **quiet)
+        (forecast := NeuralForecast([model], freq=1)).fit(series)
+    if stage == "half":
+        forecast.save(str(folder / "forecast"))
+    built = []  # It saves the optimizer's class, not its state, and every fit builds a new one.
+    with register_optimizer_step_post_hook(lambda optimizer, *_: built.append(optimizer)):
+        forecast.fit(series)
+    return forecast.models[0], built[-1]
+
+
+JOBS = {j.__name__: j for j in (sb3, skorch, transformers, lightning, accelerate, neuralforecast)}
 
 if __name__ == "__main__":
     name, folder, phase = sys.argv[1:]

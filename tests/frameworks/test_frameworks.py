@@ -7,6 +7,7 @@ import torch
 
 from kfac_gru import KFAC
 
+from .. import loops
 from ..distributed.launch import launch
 from .jobs import JOBS
 
@@ -22,6 +23,19 @@ def test_it_trains_with_blocks_and_resumes_in_a_new_process(name, tmp_path):
         assert status == 0, output
     whole, resumed = (torch.load(tmp_path / f"{stage}.weights") for stage in ("whole", "resume"))
     torch.testing.assert_close(resumed, whole, rtol=0, atol=0)
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_lightning_logs_the_diagnostics_to_tensorboard(tmp_path):
+    from lightning.pytorch.loggers import TensorBoardLogger
+    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+    model, logger = loops.new_model(), TensorBoardLogger(tmp_path)
+    loops.run(model, optimizer := KFAC(model), range(2))
+    logger.log_metrics(numbers := optimizer.diagnostics(), 2)
+    logger.finalize("success")
+    events = EventAccumulator(logger.log_dir).Reload()
+    assert {name: events.Scalars(name)[0].value for name in numbers} == pytest.approx(numbers)
 
 
 @pytest.mark.filterwarnings("ignore")

@@ -1,0 +1,125 @@
+"""Named numbers that show what a run is doing. Taking them changes nothing."""
+
+import math
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, nullcontext
+
+import torch
+from torch import Tensor
+
+from ._curvature.block import Block, Side
+from ._curvature.refresh import rooted_matrices
+from ._curvature.site import Site
+from ._engine import Engine
+from ._guard import real_type
+from ._recipe import Recipe
+from ._update import standard
+from ._update.rule import State
+
+_Numbers = dict[str, Tensor]  # By measure, one for each gate.
+
+
+def collect(
+    engine: Engine, state: State, betas: dict[Tensor, float], losses: Iterable[Tensor] | None
+) -> dict[str, float]:
+    """Return the run's numbers, and each gate's under ``measure/block``."""
+    recipe, step = engine.recipe, engine.recorder.step
+    blocks = {b: s for s in engine.sites for b in s.blocks if b.weight.requires_grad}
+    found = {"steps": float(step), "skipped_steps": float(engine.guard.count())}
+    shares = {} if losses is None else _signal_and_noise(engine, [*blocks], losses)
+    if shares:
+        signal, noise = sum(own.sum(1).cpu() for own in shares.values()).tolist()  # type: ignore[union-attr]
+        found["critical_batches"] = noise / signal if signal > 0 else math.inf
+    with engine.arithmetic():
+        for block, site in blocks.items():
+            numbers = _of_factors(block, site, recipe, step)
+            if recipe._rule is standard and "steps" in (saved := state.get(block.weight, {})):
+                numbers |= _of_steps(block, saved, betas[block.weight])
+            if block in shares:
+                numbers["noise"] = (shares[block][1] / shares[block].sum(0)).clamp(0, 1)
+            for measure, values in numbers.items():
+                pairs = zip(block.names, values.flatten().tolist(), strict=True)
+                found |= {f"{measure}/{n or 'model'}": v for n, v in pairs if math.isfinite(v)}
+    return found
+
+
+def _of_factors(block: Block, site: Site, recipe: Recipe, step: int) -> _Numbers:
+    numbers = {
+        measure: torch.full([len(block.names)], float(step - last))
+        for measure, last in (("factor_age", site.folded_at), ("root_age", site.rooted_at))
+        if last is not None
+    }
+    sides = ("A", block.inputs, "input_damping"), ("G", block.gradients, "gradient_damping")
+    for name, side, damping in sides:
+        if side.factor.average is not None:
+            numbers[f"{name}_condition"] = _condition(side, recipe, recipe._at(damping, step))
+    return numbers
+
+
+def _condition(side: Side, recipe: Recipe, damping: float) -> Tensor:
+    """Return each gate's largest eigenvalue over its smallest, with the damping."""
+    stack = rooted_matrices(side, recipe).cpu()
+    values = (torch.linalg.eigvalsh(stack) if stack.dim() == 3 else stack).clamp(min=0) + damping
+    return (values.amax(1) / values.amin(1))[list(side.index)]
+
+
+def _of_steps(block: Block, saved: dict[str, Tensor], beta: float) -> _Numbers:
+    """Read the last step, and the gradient's persistence, from the default rule's state."""
+    before = saved["previous"].reshape(block.arrangement.shape)
+    now = block.arrangement.matrices(block.weight).to(before)
+    moved = (saved.get("row_steps", saved["steps"]) == saved["steps"]) & (saved["steps"] > 0)
+    size = torch.maximum(now.norm(dim=(1, 2)), (before * moved).norm(dim=(1, 2)))
+    # Momentum keeps all of a steady gradient, and this part of the square of pure noise.
+    fresh = (1 - beta) / saved["inertia"].exp()
+    passed = (fresh * (2 - fresh)) ** 2 + (1 - fresh) ** 4 * fresh / (2 - fresh)
+    kept = saved["momentum_square"] / saved["gradient_square"]
+    kept = kept.where(kept > 0, math.nan)  # At a rate of zero it is not measured.
+    return {
+        "step_size": ((now - before) * moved).norm(dim=(1, 2)) / size,
+        "noise": ((1 - kept) / (1 - passed)).clamp(0, 1),
+    }
+
+
+def _signal_and_noise(
+    engine: Engine, blocks: list[Block], losses: Iterable[Tensor]
+) -> dict[Block, Tensor]:
+    """Return ``[2, gates]``: the square of each mean gradient, and the variance of one batch's."""
+    sums: dict[Block, Tensor] = {}
+    squares: dict[Block, Tensor] = {}
+    weights, count = [block.weight for block in blocks], 0
+    with _unobserved(engine):
+        for loss in losses if blocks else ():
+            count += 1
+            grads = torch.autograd.grad(loss, weights, retain_graph=True, materialize_grads=True)
+            for block, grad in zip(blocks, grads, strict=True):
+                own = block.arrangement.matrices(grad.to_dense()).to(real_type(grad.dtype))
+                sums[block] = own + sums.get(block, 0)
+                squares[block] = own.square().sum((1, 2)) + squares.get(block, 0)
+    if blocks and count < 2:
+        raise ValueError(f"to measure noise takes the losses of two or more batches, got {count}")
+    signals = {b: (sums[b].square().sum((1, 2)) - squares[b]) / (count * (count - 1)) for b in sums}
+    return {b: torch.stack([own, squares[b] / count - own]) for b, own in signals.items()}
+
+
+@contextmanager
+def _unobserved(engine: Engine) -> Iterator[None]:
+    """Let passes through the model leave its factors, its buffers and the random streams alone."""
+    devices = {p.device.index for p in engine.plan.parameters if p.is_cuda}
+    # Copies stand in for the buffers, which a graph that awaits its backward may have saved.
+    buffers = [(m, *named) for m in engine.plan.modules for named in m.named_buffers(recurse=False)]
+    ddp = engine.ranks.ddp
+    with (
+        torch.random.fork_rng(devices),
+        torch.enable_grad(),
+        engine.recorder.paused(),
+        nullcontext() if ddp is None else ddp.no_sync(),
+    ):
+        try:
+            engine.watcher.watch({})
+            for module, name, buffer in buffers:
+                setattr(module, name, buffer.clone())
+            yield
+        finally:
+            for module, name, buffer in buffers:
+                setattr(module, name, buffer)
+            engine.arm()
