@@ -10,6 +10,7 @@ import threading
 import weakref
 from collections import Counter
 from collections.abc import Callable, Sequence
+from functools import cache
 from typing import Any
 
 import torch
@@ -32,6 +33,19 @@ def cut(parameters: Sequence[Tensor]) -> list[list[Tensor]]:
     return buckets
 
 
+@cache
+def _flights(mpi: Any) -> "weakref.WeakSet[_Flight]":
+    """Return the set whose threads are stopped when the program calls ``MPI.Finalize``."""
+    flights = weakref.WeakSet[_Flight]()
+
+    def stop(*_: Any) -> None:
+        for flight in flights:
+            flight.stop_polling()
+
+    mpi.COMM_SELF.Set_attr(mpi.Comm.Create_keyval(delete_fn=stop), None)
+    return flights
+
+
 class _Bucket:
     def __init__(self, parameters: list[Tensor]) -> None:
         self.parameters, sizes = parameters, [p.numel() for p in parameters]
@@ -51,9 +65,10 @@ class _Flight:
         self._comm, self._mpi, self._requests = comm.Dup(), mpi, list[Any]()
         self._thread: threading.Thread | None = None
         self._halt = threading.Event()
+        _flights(mpi).add(self)
 
     def add(self, bucket: _Bucket) -> None:
-        self._stop_polling()
+        self.stop_polling()
         self._requests += [self._comm.Iallreduce(sent, summed) for sent, summed in bucket.messages]
 
     def poll(self) -> None:
@@ -66,20 +81,20 @@ class _Flight:
         self._thread.start()
 
     def wait(self) -> None:
-        self._stop_polling()
+        self.stop_polling()
         self._mpi.Request.Waitall(self._requests)
         self._requests = []
 
     def close(self, hooks: Sequence[Any]) -> None:
         for hook in hooks:
             hook.remove()
-        self._stop_polling()
+        self.stop_polling()
         if any(self._requests):
             _UNFINISHED.append(self._requests)
         elif not self._mpi.Is_finalized():
             self._comm.Free()
 
-    def _stop_polling(self) -> None:
+    def stop_polling(self) -> None:
         self._halt.set()
         if self._thread not in (None, threading.current_thread()):
             self._thread.join()
@@ -97,7 +112,7 @@ class Overlap:
         own = weakref.ref(self)
 
         def arrived(parameter: Tensor) -> None:
-            if (overlap := own()) is not None:
+            if (overlap := own()) is not None and not mpi.Is_finalized():
                 overlap._arrived(parameter)
 
         hooks = [p.register_post_accumulate_grad_hook(arrived) for p in parameters]

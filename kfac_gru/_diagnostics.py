@@ -7,8 +7,8 @@ from contextlib import contextmanager, nullcontext
 import torch
 from torch import Tensor
 
-from ._curvature.block import Block, Side
-from ._curvature.refresh import rooted_matrices
+from ._curvature.block import Block
+from ._curvature.refresh import dampings, rooted_matrices
 from ._curvature.site import Site
 from ._engine import Engine
 from ._guard import real_type
@@ -16,6 +16,7 @@ from ._recipe import Recipe
 from ._update import standard
 from ._update.rule import State
 
+_FIRST_STEPS = 30  # Until then the momentum is too young to show any noise.
 _Numbers = dict[str, Tensor]  # By measure, one for each gate.
 
 
@@ -26,10 +27,13 @@ def collect(
     recipe, step = engine.recipe, engine.recorder.step
     blocks = {b: s for s in engine.sites for b in s.blocks if b.weight.requires_grad}
     found = {"steps": float(step), "skipped_steps": float(engine.guard.count())}
-    shares = {} if losses is None else _signal_and_noise(engine, [*blocks], losses)
+    if isinstance(losses, Tensor) or callable(losses):
+        raise TypeError("write diagnostics(loss_of(batch) for batch in some_batches)")
+    shares, count = ({}, 0) if losses is None else _signal_and_noise(engine, [*blocks], losses)
     if shares:
         signal, noise = sum(own.sum(1).cpu() for own in shares.values()).tolist()  # type: ignore[union-attr]
-        found["critical_batches"] = noise / signal if signal > 0 else math.inf
+        if 0 < noise < math.inf:  # A still weaker signal cannot be told from none.
+            found["critical_batches"] = noise / max(signal, noise / count**2)
     with engine.arithmetic():
         for block, site in blocks.items():
             numbers = _of_factors(block, site, recipe, step)
@@ -49,18 +53,13 @@ def _of_factors(block: Block, site: Site, recipe: Recipe, step: int) -> _Numbers
         for measure, last in (("factor_age", site.folded_at), ("root_age", site.rooted_at))
         if last is not None
     }
-    sides = ("A", block.inputs, "input_damping"), ("G", block.gradients, "gradient_damping")
-    for name, side, damping in sides:
-        if side.factor.average is not None:
-            numbers[f"{name}_condition"] = _condition(side, recipe, recipe._at(damping, step))
+    for side, _, damping in dampings(block, recipe, step):
+        stack = rooted_matrices(side, recipe)[list(side.index)].cpu()
+        values = torch.linalg.eigvalsh(stack) if stack.dim() == 3 else stack
+        values = values.clamp(min=0) + damping.cpu().unsqueeze(1)
+        name = "A_condition" if side is block.inputs else "G_condition"
+        numbers[name] = values.amax(1) / values.amin(1)
     return numbers
-
-
-def _condition(side: Side, recipe: Recipe, damping: float) -> Tensor:
-    """Return each gate's largest eigenvalue over its smallest, with the damping."""
-    stack = rooted_matrices(side, recipe).cpu()
-    values = (torch.linalg.eigvalsh(stack) if stack.dim() == 3 else stack).clamp(min=0) + damping
-    return (values.amax(1) / values.amin(1))[list(side.index)]
 
 
 def _of_steps(block: Block, saved: dict[str, Tensor], beta: float) -> _Numbers:
@@ -73,7 +72,7 @@ def _of_steps(block: Block, saved: dict[str, Tensor], beta: float) -> _Numbers:
     fresh = (1 - beta) / saved["inertia"].exp()
     passed = (fresh * (2 - fresh)) ** 2 + (1 - fresh) ** 4 * fresh / (2 - fresh)
     kept = saved["momentum_square"] / saved["gradient_square"]
-    kept = kept.where(kept > 0, math.nan)  # At a rate of zero it is not measured.
+    kept = kept.where((kept > 0) & (saved["steps"] > _FIRST_STEPS), math.nan)  # Else not known.
     return {
         "step_size": ((now - before) * moved).norm(dim=(1, 2)) / size,
         "noise": ((1 - kept) / (1 - passed)).clamp(0, 1),
@@ -82,15 +81,15 @@ def _of_steps(block: Block, saved: dict[str, Tensor], beta: float) -> _Numbers:
 
 def _signal_and_noise(
     engine: Engine, blocks: list[Block], losses: Iterable[Tensor]
-) -> dict[Block, Tensor]:
-    """Return ``[2, gates]``: the square of each mean gradient, and the variance of one batch's."""
+) -> tuple[dict[Block, Tensor], int]:
+    """Return each gate's squared mean gradient and variance, ``[2, gates]``, and the count."""
     sums: dict[Block, Tensor] = {}
     squares: dict[Block, Tensor] = {}
     weights, count = [block.weight for block in blocks], 0
     with _unobserved(engine):
         for loss in losses if blocks else ():
             count += 1
-            grads = torch.autograd.grad(loss, weights, retain_graph=True, materialize_grads=True)
+            grads = torch.autograd.grad(loss, weights, materialize_grads=True)
             for block, grad in zip(blocks, grads, strict=True):
                 own = block.arrangement.matrices(grad.to_dense()).to(real_type(grad.dtype))
                 sums[block] = own + sums.get(block, 0)
@@ -98,7 +97,7 @@ def _signal_and_noise(
     if blocks and count < 2:
         raise ValueError(f"to measure noise takes the losses of two or more batches, got {count}")
     signals = {b: (sums[b].square().sum((1, 2)) - squares[b]) / (count * (count - 1)) for b in sums}
-    return {b: torch.stack([own, squares[b] / count - own]) for b, own in signals.items()}
+    return {b: torch.stack([own, squares[b] / count - own]) for b, own in signals.items()}, count
 
 
 @contextmanager
@@ -110,16 +109,15 @@ def _unobserved(engine: Engine) -> Iterator[None]:
     ddp = engine.ranks.ddp
     with (
         torch.random.fork_rng(devices),
+        torch.inference_mode(False),
         torch.enable_grad(),
         engine.recorder.paused(),
         nullcontext() if ddp is None else ddp.no_sync(),
     ):
         try:
-            engine.watcher.watch({})
             for module, name, buffer in buffers:
                 setattr(module, name, buffer.clone())
             yield
         finally:
             for module, name, buffer in buffers:
                 setattr(module, name, buffer)
-            engine.arm()

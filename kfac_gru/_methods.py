@@ -112,11 +112,13 @@ class SharedMethods:
     def diagnostics(self, losses: Iterable[Tensor] | None = None) -> dict[str, float]:
         """Return numbers to log, under names such as ``step_size/gru.l0.Rh``. It changes nothing.
 
-        ``docs/troubleshooting.md`` explains them. One that is not known yet is left out.
+        ``docs/troubleshooting.md`` explains them. One that is not known, or that the rule
+        does not keep, is left out.
 
         Args:
             losses: a generator of the losses of some new batches, of which 16 are usually enough.
-                Their gradients measure the noise, and give ``critical_batches``.
+                Their gradients measure the noise, and give ``critical_batches``. Under DDP, take
+                them from the wrapper's ``module``.
         """
         betas = {p: g.get("momentum", 0.0) for g in self.param_groups for p in g["params"]}
         return _diagnostics.collect(self._engine, self.state, betas, losses)

@@ -117,7 +117,8 @@ class KFAC(SharedMethods, Optimizer):
         )
         self._start(engine, module)
         # Frameworks pass parameters, and a rate that was chosen for Adam.
-        if module is None and recipe._rule is standard and 0 < self.defaults["lr"] <= _ADAMS_RATE:
+        rate = max(float(group["lr"]) for group in self.param_groups)
+        if module is None and recipe._rule is standard and 0 < rate <= _ADAMS_RATE:
             _notice_low_rate()
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:

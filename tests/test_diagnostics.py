@@ -18,7 +18,7 @@ def test_the_numbers_are_flat_floats_for_every_block():
     model = loops.new_model()
     optimizer = KFAC(model)
     assert set(optimizer.diagnostics().values()) == {0}
-    loops.run(model, optimizer, range(3))
+    loops.run(model, optimizer, range(32))
     numbers = optimizer.diagnostics()
     measures = "step_size", "noise", "A_condition", "G_condition", "factor_age", "root_age"
     expected = {f"{measure}/{block}" for measure in measures for block in optimizer.factors()}
@@ -44,7 +44,7 @@ def test_the_step_size_is_the_last_change_over_the_weights():
 
 def test_ages_conditions_and_skipped_steps():
     model = loops.new_model()
-    settings = {"factor_interval": 4, "inverse_interval": 8, "pi_damping": False}
+    settings = {"factor_interval": 4, "inverse_interval": 8}
     optimizer = KFAC(model, recipe="natural", **settings)
     loops.run(model, optimizer, range(15))
     model.head.bias.grad = torch.full_like(model.head.bias, math.nan)
@@ -54,9 +54,19 @@ def test_ages_conditions_and_skipped_steps():
     assert (numbers["steps"], numbers["skipped_steps"]) == (15, 1)
     assert (numbers["factor_age/head"], numbers["root_age/head"]) == (3, 7)
     for block in ("head", "gru.l0.Rh"):
-        for side, factor in optimizer.factors()[block]._asdict().items():
-            expected = np.linalg.cond(factor.numpy() + 0.1 * np.eye(len(factor)))
+        a, g = (factor.numpy() for factor in optimizer.factors()[block])
+        pi = math.sqrt(a.diagonal().mean() / g.diagonal().mean())
+        for side, factor, damping in (("A", a, 0.1 * pi), ("G", g, 0.1 / pi)):
+            expected = np.linalg.cond(factor + damping * np.eye(len(factor)))
             assert numbers[f"{side}_condition/{block}"] == pytest.approx(expected)
+
+
+def test_ages_are_unknown_after_a_load():
+    model = loops.new_model()
+    early = copy.deepcopy((optimizer := KFAC(model)).state_dict())
+    loops.run(model, optimizer, range(3))
+    optimizer.load_state_dict(early)
+    assert not any("age" in name for name in optimizer.diagnostics())
 
 
 @pytest.mark.parametrize("spread", [0.3, 1.0, 3.0])
@@ -86,11 +96,16 @@ class Restless(loops.Model):
         self.norm = nn.Sequential(nn.Dropout(0.2), nn.BatchNorm1d(5))
 
 
-@pytest.mark.parametrize("recipe", ["default", "natural"])
-def test_asking_at_any_moment_changes_nothing(recipe):
+@pytest.mark.parametrize(
+    ("recipe", "compiled"), [("default", False), ("natural", False), ("default", True)]
+)
+def test_asking_at_any_moment_changes_nothing(recipe, compiled):
     def trained(is_asked):
         model = loops.new_model(Restless)
-        optimizer = KFAC(model, recipe=recipe, factor_interval=3)
+        if compiled:
+            model.head = nn.Sequential(nn.GELU(), model.head)
+            model.head.compile(backend="aot_eager")
+        optimizer = KFAC(model, recipe=recipe, factor_interval=3, sample_rows=16)
 
         def ask():
             if is_asked:
@@ -102,7 +117,7 @@ def test_asking_at_any_moment_changes_nothing(recipe):
             loss = loops.loss_of(model(words), words)
             ask()
             loss.backward()
-            with torch.no_grad():
+            with torch.inference_mode():
                 ask()
 
         return loops.snapshot(loops.run(model, optimizer, range(7), backward), optimizer)

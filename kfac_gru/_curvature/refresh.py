@@ -50,7 +50,7 @@ def refresh(
     results: dict[object, Tensor] = {}
     needs: list[tuple[Side, Tensor, list[int], int]] = []
     for site, block in ((s, block) for s in sites for block in s.blocks):
-        for side, power, damping in _dampings(block, recipe, step):
+        for side, power, damping in dampings(block, recipe, step):
             rank = root_rank(recipe, block, side.factor, site.load)
             if keeps_forms and block.gain is not None:
                 rank = None if side.roots is None else side.rank
@@ -106,7 +106,7 @@ def rooted_matrices(side: Side, recipe: Settings) -> Tensor:
     return stack / per_matrix(level.where(level > 0, 1), stack)
 
 
-def _dampings(block: Block, recipe: Settings, step: int) -> list[tuple[Side, float, Tensor]]:
+def dampings(block: Block, recipe: Settings, step: int) -> list[tuple[Side, float, Tensor]]:
     """Return each side that has a root, with its power and each gate's damping."""
     a, g = block.inputs, block.gradients
     if a.factor.average is None or g.factor.average is None:

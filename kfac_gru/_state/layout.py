@@ -198,6 +198,7 @@ def read(plan: Plan, state: State) -> None:
     """Make the curvature of ``plan`` that of ``state``. A block with none starts anew."""
     for site in plan.sites:
         site.pending, site.load, site.is_head = True, 0, False
+        site.folded_at = site.rooted_at = None
         for factor in site.moments:
             factor.average = factor.seen = None
         for block in site.blocks:

@@ -12,8 +12,6 @@ from ._outcomes import Outcome, Trial, finite, geometric_means, summarize
 from ._plot import plot_outcomes
 from ._timing import Cost
 
-_CONSTANT = "No scheduler ran, but K-FAC's default is not at a constant rate: it anneals by itself."
-
 
 class Comparison:
     """What `compare` returns. ``str()`` of it gives Markdown tables."""
@@ -30,8 +28,7 @@ class Comparison:
         heading = ", ".join(f"{name} {value}" for name, value in self._settings.items())
         measured = any(outcome.trials for outcome in self._outcomes)
         tables = _tables.results(self.rows) if measured else _tables.grids(self._outcomes)
-        ours = any(outcome.optimizer == "kfac" for outcome in self._outcomes)
-        notes = [_CONSTANT] if ours and self._settings.get("schedule") == "constant" else []
+        notes = _tables.notes(self._settings, [o.optimizer for o in self._outcomes])
         return "\n\n".join([heading, tables, *notes])
 
     def to_csv(self) -> str:

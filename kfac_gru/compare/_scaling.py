@@ -49,10 +49,17 @@ class Scaling:
     cost: RankCost | None = None
 
     @property
+    def reached(self) -> list[Stage]:
+        return [stage for stage in self.stages if math.isfinite(stage.steps)]
+
+    def is_measured(self, batch: float) -> bool:
+        """Whether `batch` lies within the sizes that reached the target."""
+        return bool(self.reached) and self.reached[0].batch <= batch <= self.reached[-1].batch
+
+    @property
     def fit(self) -> Fit | None:
         """The curve with the least relative error, if two or more sizes reached the target."""
-        reached = [stage for stage in self.stages if math.isfinite(stage.steps)]
-        if len(reached) < 2:
+        if len(reached := self.reached) < 2:
             return None
         terms = np.array([[1 / s.steps, 1 / s.batch / s.steps] for s in reached])
         best = np.linalg.lstsq(terms, np.ones(len(terms)), rcond=None)[0]
@@ -64,5 +71,8 @@ class Scaling:
         """A model of the time to the target, where every rank has the smallest batch."""
         if (fit := self.fit) is None or self.cost is None:
             return math.inf
-        steps = math.ceil(fit.steps(ranks * self.stages[0].batch))
+        batch = ranks * self.stages[0].batch
+        if min(self.stages, key=lambda s: abs(math.log(s.batch / batch))) not in self.reached:
+            return math.inf
+        steps = math.ceil(fit.steps(batch))
         return self.cost.seconds(steps, ranks, gigabits, latency)

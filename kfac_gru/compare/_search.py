@@ -10,7 +10,7 @@ from ._curve import Curve
 DECAYS = (0.0, 0.01, 0.03, 0.1, 0.3, 1.0, 3.0)
 MOST_RUNS = 16
 _TENTHS, _MOST_TENTHS = 10, 15
-_RUNG = 2**0.25
+_RUNG, _MOST_DESCENT = 2**0.25, 12
 
 
 class Point(NamedTuple):
@@ -109,23 +109,24 @@ def shortest_run(
 
     `run` takes a point and ``steps``. From the rung nearest to `guess`, the search goes down while
     runs hit. At each miss it tunes, with `most` runs at most, so it ends on a rung where the target
-    is missed by the best settings for that budget. Until there has been a hit, it then climbs.
+    is missed by the best settings for that budget. Until there has been a hit, it
+    then climbs, unless the run has overfitted.
     """
     run, rung = cache(run), max(0, round(math.log(longest / guess, _RUNG)))
-    best: tuple[Point | None, Hit | None] = point, None
-    climbed = 0
-    while rung >= 0 and (budget := round(longest / _RUNG**rung)):
+    best: tuple[Point | None, Hit] | None = None
+    tried: set[int] = set()
+    while rung >= 0 and rung not in tried and (budget := round(longest / _RUNG**rung)):
         curve = run(point, steps=budget)
-        # On the way up, tuning once for each doubling of the budget is enough.
-        if point and most and not curve.reach(target) and (best[1] or climbed % 4 == 0):
+        # Until the first hit, tuning once for each doubling of the budget is enough.
+        if point and most and not curve.reach(target) and (best or len(tried) % 4 == 0):
             point = best_point(tune(partial(run, steps=budget), point, most))
             curve = run(point, steps=budget)
+        tried.add(rung)
         if reached := curve.reach(target):
-            if best[1] is None or reached <= best[1].steps:
+            if best is None or reached <= best[1].steps:
                 best = point, Hit(reached, budget, curve)
-            rung += 1
-        elif best[1] is None:
-            rung, climbed = rung - 1, climbed + 1
-        else:
+        elif best:
             break
-    return best if best[1] else (point, None)
+        overfits = not curve.diverged and curve.peaked_early and len(tried) <= _MOST_DESCENT
+        rung = rung + 1 if reached else max(tried) + 1 if overfits else min(tried) - 1
+    return best or (point, None)

@@ -11,6 +11,7 @@ import torch
 from torch.optim import Optimizer
 
 from . import _setup
+from ._curve import Curve
 from ._errors import SetupError
 from ._optimizers import Entrant
 from ._runner import Runner
@@ -63,7 +64,7 @@ def sweep(
         raise SetupError(f"a link needs a speed above 0 and a latency, got {gigabits}, {latency}")
     entrants = _setup.field_of(optimizers, tuned, fixed, comm)
     runner = _setup.runner_for(schedule, clip, device, comm, out, None, progress)
-    builders = [tasks] if callable(tasks) else tasks
+    builders = tasks if isinstance(tasks, Sequence) else [tasks]
     families = runner.conditions.ranks.on_all(lambda: [_family(b, sizes) for b in builders])
     _setup.check_unique("task", [family[sizes[0]].name for family in families])
 
@@ -106,10 +107,20 @@ def _sweep_task(
             guess, before = guess * math.sqrt(before / size), size
             hits = []
             for seed, target in enumerate(targets):
-                run = partial(runner.run, task, entrant, seed=seed)
+                run = partial(_run, runner, task, entrant, seed)
                 point, hit = shortest_run(run, target, guess, longest, point, 0 if seed else most)
                 hits.append(hit and hit.steps)
                 guess = hit.budget if hit else guess
             stages.append(Stage(size, point, hits))
         results.append(Scaling(smallest.name, entrant.name, targets, stages))
     return results
+
+
+def _run(
+    runner: Runner, task: Task, entrant: Entrant, seed: int, point: Point | None, steps: int
+) -> Curve:
+    """One run, whose evaluations are spread over its own budget under any schedule."""
+    is_spread = runner.conditions.schedule == "linear"
+    return runner.run(
+        task if is_spread else replace(task, steps=steps), entrant, point, seed, steps
+    )

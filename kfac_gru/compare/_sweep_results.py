@@ -14,7 +14,8 @@ from ._scaling import Scaling
 _RANKS = [2**power for power in range(9)]
 _LEGEND = (
     "Steps to one loss, adamw's best at the smallest batch; median (range) over seeds. "
-    "Beyond its critical batch, an optimizer gains little from a larger one."
+    "Beyond its critical batch, an optimizer gains little from a larger one; "
+    "a figure with ~ is above the sizes that were measured."
 )
 
 
@@ -42,7 +43,7 @@ class Sweep:
                 "ranks": ranks,
                 "seconds": finite(scaling.seconds(ranks, self._gigabits, self._latency)),
                 "bytes_a_step": round(scaling.cost.bytes),
-                "extrapolated": ranks * scaling.stages[0].batch > scaling.stages[-1].batch,
+                "extrapolated": not scaling.is_measured(ranks * scaling.stages[0].batch),
             }
             for scaling in self._results
             if scaling.cost and self._gigabits
@@ -52,11 +53,12 @@ class Sweep:
     def __str__(self) -> str:
         heading = ", ".join(f"{name} {value}" for name, value in self._settings.items())
         parts = [heading, _tables.scaling(self.rows), _LEGEND]
+        parts += _tables.notes(self._settings, [scaling.optimizer for scaling in self._results])
         if estimates := self.estimates:
             note = (
                 f"A model, not a measurement: seconds to the target at {self._gigabits:g} Gbit/s "
                 f"and {self._latency * 1e6:g} µs a message, with the smallest batch on each rank. "
-                "Figures with ~ are beyond the largest batch that was run."
+                "Figures with ~ lie beyond the batches that were measured."
             )
             parts += [_tables.estimates(estimates), note]
         return "\n\n".join(parts)
@@ -92,6 +94,7 @@ def _rows(scaling: Scaling) -> list[Row]:
             "steps_max": finite(max(hit or math.inf for hit in stage.hits)),
             "examples": finite(stage.steps * stage.batch),
             "critical_batch": fit and finite(fit.critical_batch),
+            "critical_above": fit and fit.critical_batch > scaling.reached[-1].batch,
         }
         for stage in scaling.stages
     ]

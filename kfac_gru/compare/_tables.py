@@ -18,6 +18,7 @@ _COLUMNS = {
     "step_ms": ("ms a step", ".1f"),
 }
 _MISSING = "none"
+_CONSTANT = "No scheduler ran, but K-FAC's default is not at a constant rate: it anneals by itself."
 
 
 def results(rows: list[Row]) -> str:
@@ -58,6 +59,8 @@ def scaling(rows: list[Row]) -> str:
 
     def cells(row: Row) -> list[str]:
         critical = _number(row["critical_batch"], ".0f")
+        if row["critical_above"]:
+            critical = "~" + critical.replace(_MISSING, "no limit")
         numbers = _with_range(row, "steps", ".0f"), _number(row["examples"], ".0f"), critical
         return [row["optimizer"], str(row["batch"]), *_settings(row), *numbers]
 
@@ -72,7 +75,9 @@ def estimates(rows: list[Row]) -> str:
     """A table for each task, with a line for each optimizer and a column for each size of job."""
 
     def cell(row: Row) -> str:
-        return ("~" if row["extrapolated"] else "") + _number(row["seconds"], ".3g")
+        return ("~" if row["extrapolated"] and row["seconds"] else "") + _number(
+            row["seconds"], ".3g"
+        )
 
     header = ["bytes a step", *(f"{ranks} ranks" for ranks in _grouped(rows, "ranks"))]
     tables = []
@@ -81,6 +86,10 @@ def estimates(rows: list[Row]) -> str:
         body = [[name, str(line[0]["bytes_a_step"]), *map(cell, line)] for name, line in lines]
         tables.append(table([task, *header], body))
     return "\n\n".join(tables)
+
+
+def notes(settings: Row, optimizers: list[str]) -> list[str]:
+    return [_CONSTANT] if "kfac" in optimizers and settings.get("schedule") == "constant" else []
 
 
 def as_csv(rows: list[Row]) -> str:

@@ -3,7 +3,7 @@
 import math
 import time
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import islice
 from typing import Any
 
@@ -51,6 +51,7 @@ class Run:
     ) -> None:
         self.step, self.seconds, self.diverged = 0, 0.0, False
         self._task, self._conditions, self._seed = task, conditions, seed
+        self._exchange = replace(conditions.ranks)  # With buffers of its own.
         torch.manual_seed(seed)
         self._model = task.model().to(conditions.ranks.device).train()
         if conditions.kernels:
@@ -109,7 +110,7 @@ class Run:
         if isinstance(self._optimizer, KFAC):
             self._optimizer.average_gradients()
         else:
-            self._conditions.ranks.average_gradients(self._parameters)
+            self._exchange.average_gradients(self._parameters)
         if self._conditions.clip is not None:
             nn.utils.clip_grad_norm_(self._parameters, self._conditions.clip)
         self._optimizer.step()

@@ -1,6 +1,7 @@
 import json
 import math
 import shlex
+from dataclasses import replace
 
 import pytest
 import torch
@@ -35,6 +36,24 @@ def test_the_search_finds_the_shortest_run_at_its_own_best_rate(guess):
     point, hit = shortest_run(run, 1.1, guess, 1600, Point(0.01), 16)
     assert (point.rate, hit.steps) == (0.16, 100)
     assert shortest_run(run, 0.001, guess, 1600, Point(0.01), 16)[1] is None
+
+
+def test_the_search_goes_down_from_a_run_that_overfits():
+    def run(point, steps):
+        marks = [steps * part // 5 for part in range(1, 6)]
+        return Curve(marks, [abs(mark - 30) / 30 + steps / 100 for mark in marks], annealed=True)
+
+    assert shortest_run(run, 0.5, 100, 400, None, 0)[1].steps < 40
+
+
+def test_no_time_is_modelled_near_a_batch_that_missed():
+    own = replace(scaling({8: 400, 32: 110, 128: None}), cost=RankCost(Cost([0, 9], [0, 1]), 1, 1))
+    assert [math.isfinite(own.seconds(n, 1, 0)) for n in (1, 4, 16, 64)] == [
+        True,
+        True,
+        False,
+        False,
+    ]
 
 
 def scaling(steps):

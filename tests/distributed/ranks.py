@@ -279,6 +279,23 @@ def batch_norm_is_as_under_ddp():
     assert model[1].running_mean.all()
 
 
+def diagnostics_on_one_rank():
+    def normed():
+        return nn.Sequential(nn.Embedding(loops.WORDS, 4), nn.BatchNorm1d(5), nn.Linear(4, 7))
+
+    def asked(model, words):
+        if RANK == 1:
+            inner = getattr(model, "module", model)
+            optimizer.diagnostics(loss_of(inner(own), own) for own in words.chunk(2))
+        shard(model, words)
+
+    states = []
+    for backward in (shard, asked):
+        model, optimizer = build(normed)
+        states.append(loops.run(model, optimizer, STEPS[:4], backward).state_dict())
+    assert_identical(*states)
+
+
 def sharding_is_refused():
     from torch.distributed.device_mesh import init_device_mesh
     from torch.distributed.fsdp import fully_shard
@@ -383,7 +400,7 @@ def sums_that_begin_during_backward():
         if DEVICE == "cpu":
             assert (overlap.misses == 0) == (odd in (shard, frozen, absent)), odd
             assert overlap.misses <= 3
-            if RANK and odd is absent:  # This sum is never finished, and the job must end all the same.
+            if RANK and odd is absent:  # The job must end, though this sum never does.
                 shard(model, loops.batch(0))
                 assert overlap._started
     assert_identical(pickle.loads(pickle.dumps(optimizer)).factors(), optimizer.factors())
@@ -481,6 +498,14 @@ def crash():
 for check in CHECKS:
     globals()[check]()
     (Path(FOLDER) / f"{check}.{RANK}").touch()
+if "sums_that_begin_during_backward" in CHECKS:  # A program may end MPI while a sum is under way.
+    with patch.object(_overlap, "_BUCKET", 30):
+        model, optimizer = build()
+        loops.run(model, optimizer, range(2), shard)
+    if RANK == 0:
+        shard(model, loops.batch(0).to(DEVICE))
+    MPI.Finalize()
+    shard(model, loops.batch(0).to(DEVICE))
 if BACKEND == "ddp":
     dist.barrier()
     dist.destroy_process_group()

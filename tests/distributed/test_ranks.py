@@ -24,6 +24,7 @@ SHARED = [
     "low_rank_roots_are_shared",
     "blocks_that_only_some_ranks_find",
     "a_head_for_each_rank",
+    "diagnostics_on_one_rank",
 ]
 DDP_ONLY = ["wrapped_after_construction", "pickled_under_ddp", "sharding_is_refused"]
 #: Enough to show that nothing depends on there being two ranks.
