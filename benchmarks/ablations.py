@@ -15,7 +15,7 @@ from kfac_gru.compare._train import train
 
 from .long import load
 
-STEPS = {"tagger": 600, "stress": 550, "waveform": 700, "pendulum": 600}
+STEPS = {"tagger": 600, "stress": 550, "waveform": 700, "pendulum": 600, "batch512": 135}
 
 
 def constants(**changes: float) -> Any:
@@ -28,6 +28,8 @@ WITHOUT: dict[str, tuple[dict[str, Any], list[Any]]] = {
     "The decay": ({"shrinkage": 0}, []),
     "Annealing": ({"anneal_steps": None}, []),
     "The warm-up": ({}, [constants(first_warmth=1)]),
+    "Its least length": ({}, [constants(least_warm_steps=1)]),
+    "The short early memory": ({}, [constants(haste=1)]),
     "Longer momentum": ({}, [constants(bounce=2)]),
     "Trust": ({}, [patch.object(gains, "ENOUGH_ROWS", 1)]),
     "Unequal reaches": (

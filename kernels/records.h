@@ -22,12 +22,14 @@ struct Rows {               // `[count, matrices, width]`, and the sums that the
 
 struct Constants {  // `_update/equation.py` explains each.
   double memory;
+  double haste;
   double spike;
   double base_rate;
   double anneal_steps;
   double least_anneal;
   double first_warmth;
   double warm_steps;
+  double least_warm_steps;
   double decay;
   double most_boost;
   double bounce;

@@ -153,7 +153,7 @@ FUNCTION void settle(const Part<T>& part, const Constants& c, index_t gate) {
   const double steps = part.steps[gate] += 1;
   const double kept = usual > 0 ? smaller(square, ratio * usual) : square;
   verdict.moves = 1, verdict.clip = sqrt(kept / square);
-  verdict.share = larger(1 / steps, 1 / c.memory);
+  verdict.share = larger(c.haste / (steps + c.haste - 1), 1 / c.memory);
   follow(part.gradient_square[gate], kept, verdict.share);
   if (!part.square) follow(part.entries[gate], sums.entries, verdict.share);
   const double entries = part.square ? double(row_count(part) * part.columns) : part.entries[gate];
@@ -164,7 +164,7 @@ FUNCTION void settle(const Part<T>& part, const Constants& c, index_t gate) {
   const double cosine = lengths > 0 ? sums.agreement / lengths : 0, agreement = larger(0, cosine);
   const double rate = rate_of(*part.weight), boldness = smaller(1, rate / c.base_rate);
   T &warmth = part.warmth[gate], &age = part.age[gate], &inertia = part.inertia[gate];
-  warmth = T(smaller(1, warmth + agreement * agreement + 1 / c.warm_steps));
+  warmth = T(smaller(1, warmth + smaller(agreement * agreement, 1 / c.least_warm_steps) + 1 / c.warm_steps));
   age += T(boldness * boldness / c.anneal_steps);
   inertia = T(smaller(larger(0, inertia - (cosine + c.bounce) / c.patience), log(c.patience)));
   verdict.size = smaller(1, c.first_warmth + warmth) * larger(c.least_anneal, 1 / sqrt(1.0 + age));

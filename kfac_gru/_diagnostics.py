@@ -67,14 +67,15 @@ def _of_steps(block: Block, saved: dict[str, Tensor], beta: float) -> _Numbers:
     before = saved["previous"].reshape(block.arrangement.shape)
     now = block.arrangement.matrices(block.weight).to(before)
     moved = (saved.get("row_steps", saved["steps"]) == saved["steps"]) & (saved["steps"] > 0)
-    size = torch.maximum(now.norm(dim=(1, 2)), (before * moved).norm(dim=(1, 2)))
+    before = before.where(moved, now)
+    size = torch.maximum(now.norm(dim=(1, 2)), before.norm(dim=(1, 2)))
     # Momentum keeps all of a steady gradient, and this part of the square of pure noise.
     fresh = (1 - beta) / saved["inertia"].exp()
     passed = (fresh * (2 - fresh)) ** 2 + (1 - fresh) ** 4 * fresh / (2 - fresh)
     kept = saved["momentum_square"] / saved["gradient_square"]
     kept = kept.where((kept > 0) & (saved["steps"] > _FIRST_STEPS), math.nan)  # Else not known.
     return {
-        "step_size": ((now - before) * moved).norm(dim=(1, 2)) / size,
+        "step_size": (now - before).norm(dim=(1, 2)) / size,
         "noise": ((1 - kept) / (1 - passed)).clamp(0, 1),
     }
 

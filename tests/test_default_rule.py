@@ -31,11 +31,11 @@ class Gate:
                 1, 2 * (min(self.steps, 100) * self.gradient) ** 0.5 / float(grad.norm())
             )
         cosine = float(torch.cosine_similarity(grad.flatten(), self.mean.flatten(), 0, 1e-99))
-        self.warmth = min(1, self.warmth + max(0, cosine) ** 2 + 1 / 400)
+        self.warmth = min(1, self.warmth + min(max(0, cosine) ** 2, 1 / 40) + 1 / 400)
         self.age += min(1, rate / 0.01) ** 2 / 2
         self.memory = min(20, max(1, self.memory * math.exp(-(cosine + 0.2) / 20)))
         size = rate * self.warmth * max(0.1, (1 + self.age) ** -0.5)
-        fresh, share = max(FRESH / self.memory, 1 / self.steps), 1 / min(self.steps, 100)
+        fresh, share = max(FRESH / self.memory, 1 / self.steps), 4 / min(self.steps + 3, 400)
         self.mean = self.mean + fresh * (grad - self.mean)
         ahead = self.mean + fresh * (grad - self.mean)
         self.mean = self.mean / scales
@@ -98,7 +98,7 @@ def test_noise_alone_brings_full_steps_only_slowly():
     def warmth(signal):
         layer = nn.Linear(20, 20)
         optimizer = KFAC(layer)
-        for _ in range(30):
+        for _ in range(45):
             x = torch.randn(64, 20)
             target = layer(x).detach() + torch.randn(64, 20) + signal * x
             nn.functional.mse_loss(layer(x), target).backward()

@@ -39,7 +39,9 @@ def test_the_step_size_is_the_last_change_over_the_weights():
         "embed": lambda m: m.embed.weight,  # Four of its rows were idle.
     }.items():
         old, new = pick(before).detach(), pick(model).detach()
-        assert numbers[f"step_size/{block}"] == pytest.approx((new - old).norm() / new.norm())
+        assert numbers[f"step_size/{block}"] == pytest.approx(
+            (new - old).norm() / max(new.norm(), old.norm())
+        )
 
 
 def test_ages_conditions_and_skipped_steps():

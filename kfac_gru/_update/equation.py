@@ -15,6 +15,8 @@ from torch import Tensor
 class Constants(NamedTuple):
     #: Steps that the running squares remember: long against the gaps between rare events.
     memory: float = 100
+    #: A young run remembers one step in so many, or its first large gradients would stall it.
+    haste: float = 4
     #: A gradient is clipped at this many times its running norm, which no rare event reaches.
     spike: float = 20
     #: The default ``lr``. A lower rate anneals and decays less, by the square of the ratio.
@@ -24,8 +26,9 @@ class Constants(NamedTuple):
     least_anneal: float = 0.1
     #: The first step's share of the full size...
     first_warmth: float = 0.1
-    #: ...which is reached within this many steps, even if gradients never agree.
+    #: ...which is reached in this many steps if gradients never agree, and if they always do.
     warm_steps: float = 400
+    least_warm_steps: float = 40
     #: Weights decay by this times the square of the step, as fast as a random walk would grow them.
     decay: float = 1200
     #: The most by which a weight that is too large for its input decays faster.
@@ -102,7 +105,8 @@ def block_step(w: Tensor, g: Tensor, s: Memory, k: Given, c: Constants) -> tuple
     rms = (s.gradient_square / s.entries.lerp_(_square(g.sign()), share)).sqrt()
 
     # Steps warm up while gradients agree and anneal with age. Momentum lengthens while they bounce.
-    s.warmth.add_(moves * (cosine.relu() ** 2 + 1 / c.warm_steps)).clamp_(max=1)
+    agreement = cosine.relu().square().clamp(max=1 / c.least_warm_steps)
+    s.warmth.add_(moves * (agreement + 1 / c.warm_steps)).clamp_(max=1)
     s.age.add_(moves * (k.rate / c.base_rate).clamp(max=1) ** 2 / c.anneal_steps)
     s.inertia.sub_(moves * (cosine + c.bounce) / c.patience).clamp_(0, math.log(c.patience))
     size = (c.first_warmth + s.warmth).clamp(max=1) * (1 + s.age).rsqrt().clamp(min=c.least_anneal)
@@ -153,7 +157,7 @@ def _observe(square: Tensor, steps: Tensor, usual: Tensor, c: Constants) -> tupl
     # The very first has nothing to be clipped at. If the second shows it up, it is forgotten.
     steps.masked_fill_(moves & (steps == 1) & (ratio * square < usual), 0).add_(moves)
     kept = square.minimum(ratio * usual).where(usual > 0, square)
-    share = moves * (1 / steps).clamp(1 / c.memory, 1)
+    share = moves * (c.haste / (steps + c.haste - 1)).clamp(1 / c.memory, 1)
     usual.lerp_(kept, share)
     return moves, (kept / square).nan_to_num(0).sqrt(), share
 

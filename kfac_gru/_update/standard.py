@@ -34,7 +34,7 @@ NEEDS: Needs = StandardNeeds()
 CAPTURABLE = True
 DEFAULTS: dict[str, Schedule] = {
     "momentum": 0.83,
-    "anneal_steps": 400,
+    "anneal_steps": 300,
     "input_damping": 0.02,
     "gradient_damping": 0.1,
     # A prime, so that a loop which takes turns between tasks is sampled in each of them.
