@@ -1,4 +1,4 @@
-"""The loss with each term of the default rule taken out: python -m benchmarks.ablations DIR"""
+"""The loss without each term of the default rule: python -m benchmarks.ablations DIR [TASK...]"""
 
 import sys
 from contextlib import ExitStack
@@ -11,11 +11,13 @@ import torch
 from kfac_gru import KFAC
 from kfac_gru._update import gains, standard
 from kfac_gru._update.equation import Constants
-from kfac_gru.compare._train import train
+from kfac_gru.compare import Task
+from kfac_gru.compare._train import Build, Conditions, train
 
-from .long import load
+from .long import UNSCHEDULED, load
 
 STEPS = {"tagger": 600, "stress": 550, "waveform": 700, "pendulum": 600, "batch512": 135}
+STEPS |= {"finetune": 110, "teacher": 1500, "scarce": 1500}
 
 
 def constants(**changes: float) -> Any:
@@ -39,13 +41,19 @@ WITHOUT: dict[str, tuple[dict[str, Any], list[Any]]] = {
     "The steeper roots": ({}, [patch.object(standard.StandardNeeds, "knee", None)]),
 }
 
+
+def last_loss(task: Task, build: Build) -> float:
+    conditions = Conditions("constant" if task.name in UNSCHEDULED else "linear")
+    return train(task, build, conditions, steps=STEPS[task.name], evaluations=1).best
+
+
 if __name__ == "__main__":
     torch.set_num_threads(1)
-    tasks = [load(name, sys.argv[1]) for name in STEPS]
+    tasks = [load(name, sys.argv[1]) for name in sys.argv[2:] or STEPS]
     for term, (settings, patches) in WITHOUT.items():
         with ExitStack() as stack:
             for own in patches:
                 stack.enter_context(own)
             build = partial(KFAC, **settings)
-            losses = [train(t, build, steps=STEPS[t.name], evaluations=1).best for t in tasks]
+            losses = [last_loss(task, build) for task in tasks]
         print(f"| {term} | {' | '.join(f'{loss:.4g}' for loss in losses)} |", flush=True)

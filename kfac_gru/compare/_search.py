@@ -10,7 +10,8 @@ from ._curve import Curve
 DECAYS = (0.0, 0.01, 0.03, 0.1, 0.3, 1.0, 3.0)
 MOST_RUNS = 16
 _TENTHS, _MOST_TENTHS = 10, 15
-_RUNG, _MOST_DESCENT = 2**0.25, 12
+_RUNG, _MOST_DESCENT = 2**0.25, 10
+_OVERFITS = 4  # Once so many of the longest runs have overfitted, a longer one would too.
 
 
 class Point(NamedTuple):
@@ -110,23 +111,28 @@ def shortest_run(
     `run` takes a point and ``steps``. From the rung nearest to `guess`, the search goes down while
     runs hit. At each miss it tunes, with `most` runs at most, so it ends on a rung where the target
     is missed by the best settings for that budget. Until there has been a hit, it
-    then climbs, unless the run has overfitted.
+    then climbs, or descends from a run that overfits.
     """
     run, rung = cache(run), max(0, round(math.log(longest / guess, _RUNG)))
     best: tuple[Point | None, Hit] | None = None
-    tried: set[int] = set()
-    while rung >= 0 and rung not in tried and (budget := round(longest / _RUNG**rung)):
+    overfits: dict[int, bool] = {}  # For each rung that missed.
+    deepest = rung + _MOST_DESCENT
+    while rung >= 0 and (budget := round(longest / _RUNG**rung)):
         curve = run(point, steps=budget)
         # Until the first hit, tuning once for each doubling of the budget is enough.
-        if point and most and not curve.reach(target) and (best or len(tried) % 4 == 0):
+        if point and most and not curve.reach(target) and (best or len(overfits) % 4 == 0):
             point = best_point(tune(partial(run, steps=budget), point, most))
             curve = run(point, steps=budget)
-        tried.add(rung)
         if reached := curve.reach(target):
             if best is None or reached <= best[1].steps:
                 best = point, Hit(reached, budget, curve)
-        elif best:
+            rung += 1
+            continue
+        overfits[rung] = curve.peaked_early and not curve.diverged
+        top, bottom = min(overfits), max(overfits)
+        may_climb = not all(overfits.get(top + below) for below in range(_OVERFITS))
+        may_descend = (overfits[rung] or not may_climb) and bottom < deepest
+        if best or not (may_climb or may_descend):
             break
-        overfits = not curve.diverged and curve.peaked_early and len(tried) <= _MOST_DESCENT
-        rung = rung + 1 if reached else max(tried) + 1 if overfits else min(tried) - 1
+        rung = bottom + 1 if may_descend else top - 1
     return best or (point, None)

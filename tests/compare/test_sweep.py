@@ -6,6 +6,7 @@ from dataclasses import replace
 import pytest
 import torch
 
+from benchmarks.critical_batch import estimate
 from kfac_gru import KFAC
 from kfac_gru.__main__ import main
 from kfac_gru.compare import _runner, load_task, sweep
@@ -125,3 +126,25 @@ def test_a_bad_sweep_gets_one_line(arguments, cause, tmp_path, capsys):
 def test_a_batch_larger_than_the_data_is_refused():
     with pytest.raises(ValueError, match="too few for a batch of 4096"):
         load_task("text", text="abc " * 200, batch=4096)
+
+
+def test_the_diagnostics_estimate_the_sweeps_critical_batch():
+    generator = torch.Generator().manual_seed(5)
+    truth, held_out = (
+        torch.randn(64, 4, generator=generator) / 8,
+        torch.randn(1024, 64, generator=generator),
+    )
+
+    def task(batch):
+        def batches(generator):
+            x = torch.randn(batch, 64, generator=generator)
+            return [(x, x @ truth + torch.randn(batch, 4, generator=generator))]
+
+        own = {
+            "model": lambda: torch.nn.Linear(64, 4),
+            "validation": [(held_out, held_out @ truth)],
+        }
+        return regression(batches=batches, steps=100, **own)
+
+    measured = sweep(task, [8, 64, 512], seeds=1, tuning_runs=3).rows[-1]["critical_batch"]
+    assert measured / 2 < estimate(task(8), 8) < measured * 2
