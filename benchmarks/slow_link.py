@@ -42,8 +42,8 @@ def launch(args: argparse.Namespace) -> None:
         for rank, space in enumerate(SPACES):
             run(f"ip -n {space} address add {NETWORK}.{rank + 1}/24 dev wire")
             for device in ("lo", "wire"):
-                run(f"ip -n {space} link set {device} up")
-            limit = f"tbf rate {args.gigabits}gbit burst 64kb latency 100ms"
+                run(f"ip -n {space} link set {device} mtu 65000 up")  # Small packets cost CPU time.
+            limit = f"tbf rate {args.gigabits}gbit burst 256kb latency 100ms"
             run(f"tc -n {space} qdisc add dev wire root {limit}")
         own = [sys.executable, "-m", "benchmarks.slow_link", *sys.argv[1:]]
         first, second = (["-n", "1", "ip", "netns", "exec", space, *own] for space in SPACES)
@@ -99,7 +99,7 @@ def model_check(gigabits: float, comm: Any, show: Any) -> None:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--gigabits", type=float, default=1)
-    parser.add_argument("--hidden", type=int, default=384)
+    parser.add_argument("--hidden", type=int, default=320)
     parser.add_argument("--layers", type=int, default=3)
     args = parser.parse_args()
     if "OMPI_COMM_WORLD_RANK" not in os.environ:

@@ -17,8 +17,8 @@ import torch
 from torch import Tensor
 
 _BUCKET = 2**18  # Elements, at least.
-_MESSAGE = 2**16  # Several in flight keep both directions of a link busy.
-_POLL_SECONDS = 2e-4
+_MESSAGE = 2**13  # So small that MPI sends it at once, with no handshake to wait for.
+_POLL_SECONDS = 2e-3
 _STEPS_FOR_A_MISS = 20  # Wrong guesses may add this part to the traffic.
 _UNFINISHED: list[object] = []  # MPI may still write to the buffers of a sum that nobody awaited.
 
