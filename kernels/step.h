@@ -169,6 +169,7 @@ FUNCTION void settle(const Part<T>& part, const Constants& c, index_t gate) {
   inertia = T(smaller(larger(0, inertia - (cosine + c.bounce) / c.patience), log(c.patience)));
   verdict.size = smaller(1, c.first_warmth + warmth) * larger(c.least_anneal, 1 / sqrt(1.0 + age));
   verdict.fresh = larger((1 - part.weight->momentum) / exp(double(inertia)), 1 / steps);
+  if (square < c.stale * c.stale * part.gradient_square[gate]) verdict.fresh = 1;
   const double size = rate * verdict.size;
   verdict.decay = c.decay * part.decay_factor * part.trust[gate] * size * size;
 }

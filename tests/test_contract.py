@@ -18,7 +18,10 @@ pytestmark = pytest.mark.parametrize("kind", LAYERS)
 
 @pytest.mark.filterwarnings("ignore:LSTM with projections")
 @pytest.mark.parametrize("autocast", [False, True])
-def test_it_learns_with_a_block_for_every_parameter(kind, autocast, device):
+def test_it_learns_with_a_block_for_every_parameter(kind, autocast, device, monkeypatch):
+    # On a CPU with no instructions for bfloat16, torch's own LSTM fails on oneDNN.
+    monkeypatch.setattr(torch.backends.mkldnn, "enabled", not (autocast and kind == "lstm"))
+
     def backward(model, words):
         with torch.autocast(device, torch.bfloat16, enabled=autocast):
             loops.loss_of(model(words), words).backward()

@@ -38,9 +38,9 @@ def test_truncated_backprop_resumes(run, tmp_path):
         )
 
     train(3, "cut.pt")
-    resumed = train(6, "cut.pt")
+    resumed = train(12, "cut.pt")
     assert "resuming at step 3" in resumed
-    assert last_number(resumed) == pytest.approx(last_number(train(6, "whole.pt")), abs=1e-3)
+    assert last_number(resumed) == pytest.approx(last_number(train(12, "whole.pt")), abs=1e-3)
     assert last_number(resumed) < 5  # A GPU does not repeat the last digits.
 
 

@@ -18,7 +18,7 @@ from .override import Function
 
 _Model = TypeVar("_Model", bound=nn.Module)
 _WHAT = "a recurrent layer's tensor"
-_LEAST_WEIGHTS, _SMALL_BATCH = 2**18, 8
+_LEAST_WEIGHTS, _SMALL_BATCH, _FEW_ROWS = 2**18, 8, 4
 
 
 def _stack(name: str, *args: Any) -> Any:
@@ -97,24 +97,30 @@ def _refusal(module: Any, x: Any) -> str:
         return "autocast is on"
     if _torch.is_intercepted() or override.is_traced():
         return "a mode or a tracer must see torch's operations"
+    batch = x.shape[:-1].numel() if isinstance(x, Tensor) else 1
     is_step = isinstance(module, nn.RNNCellBase)
     if type(module).forward in _STOCK_FORWARDS and isinstance(x, Tensor) and x.dim() > 1:
         is_step = x.shape[module.batch_first and x.dim() == 3] == 1
+        if (
+            batch <= _FEW_ROWS
+            and _weights(module) >= _LEAST_WEIGHTS
+            and not torch.is_grad_enabled()
+        ):
+            return "torch is as fast for so few rows with no gradients"
     if not is_step:
         return ""
     # For one time step, all that the kernels save is a pass over the weights' gradients.
-    gates = (
-        4
-        if isinstance(module, nn.LSTM | nn.LSTMCell)
-        else 3
-        if isinstance(module, nn.GRU | nn.GRUCell)
-        else 1
-    )
-    weights = gates * module.hidden_size * (module.input_size + module.hidden_size)
-    batch = x.shape[:-1].numel() if isinstance(x, Tensor) else 1
-    if not torch.is_grad_enabled() or weights < _LEAST_WEIGHTS * max(1, batch / _SMALL_BATCH):
+    if not torch.is_grad_enabled() or _weights(module) < _LEAST_WEIGHTS * max(
+        1, batch / _SMALL_BATCH
+    ):
         return "torch is as fast for one time step of this size, or with no gradients"
     return ""
+
+
+def _weights(module: Any) -> int:
+    is_lstm, is_gru = (isinstance(module, k) for k in (nn.LSTM | nn.LSTMCell, nn.GRU | nn.GRUCell))
+    gates = 4 if is_lstm else 3 if is_gru else 1
+    return int(gates * module.hidden_size * (module.input_size + module.hidden_size))
 
 
 def is_recurrent(module: nn.Module) -> bool:

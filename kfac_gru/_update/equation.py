@@ -39,7 +39,7 @@ class Constants(NamedTuple):
     patience: float = 20
     #: Added to a row's running square, as a part of the usual one.
     row_damping: float = 0.01
-    #: Momentum that has no gradient ends at this part of the usual gradient.
+    #: This part of the usual gradient is nothing: idle momentum ends there, or after such a gradient.
     stale: float = 1e-4
     #: Adam's second beta, and its epsilon as a part of the usual gradient.
     adam_beta: float = 0.999
@@ -99,7 +99,7 @@ class Given:
 def block_step(w: Tensor, g: Tensor, s: Memory, k: Given, c: Constants) -> tuple[Tensor, Tensor]:
     """Return the step for a rate of one, and the decay, from ``[gates, rows, columns]``."""
     # Every scale moves slowly. So the step is linear in the gradient, and rests at its zero mean.
-    moves, clip, share = _observe(_square(g * k.scales), s.steps, s.gradient_square, c)
+    moves, clip, share = _observe(own := _square(g * k.scales), s.steps, s.gradient_square, c)
     g, active = g * clip, moves if s.row_square is None else g.any(2, keepdim=True)
     cosine = _cosine(g * k.scales, s.momentum * k.scales * active)
     rms = (s.gradient_square / s.entries.lerp_(_square(g.sign()), share)).sqrt()
@@ -111,6 +111,7 @@ def block_step(w: Tensor, g: Tensor, s: Memory, k: Given, c: Constants) -> tuple
     s.inertia.sub_(moves * (cosine + c.bounce) / c.patience).clamp_(0, math.log(c.patience))
     size = (c.first_warmth + s.warmth).clamp(max=1) * (1 + s.age).rsqrt().clamp(min=c.least_anneal)
     fresh = torch.maximum((1 - k.beta) / s.inertia.exp(), 1 / s.steps)
+    fresh = fresh.where(own >= c.stale**2 * s.gradient_square, 1)
 
     # Nesterov's momentum goes through the roots, but for entries that something else holds still.
     m = _unless_stale(s.momentum.lerp(g, fresh), g, w, c.stale * rms / k.scales)
