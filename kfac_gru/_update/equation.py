@@ -39,7 +39,7 @@ class Constants(NamedTuple):
     patience: float = 20
     #: Added to a row's running square, as a part of the usual one.
     row_damping: float = 0.01
-    #: This part of the usual gradient is nothing: idle momentum ends there, or after such a gradient.
+    #: Momentum ends once it is idle and this small against the usual gradient, or a gradient is.
     stale: float = 1e-4
     #: Adam's second beta, and its epsilon as a part of the usual gradient.
     adam_beta: float = 0.999
