@@ -232,3 +232,7 @@ def unscales_by_itself(optimizer: type[_T]) -> type[_T]:
 map_only = _function("torch.utils._pytree.tree_map_only")
 map_with_path = _function("torch.utils._pytree.tree_map_with_path")
 path_text = _function("torch.utils._pytree.keystr")
+
+
+#: Stands in for a weight where each example gets a gradient, and answers few questions.
+ExpandedWeight = _class("torch.nn.utils._expanded_weights:ExpandedWeight")

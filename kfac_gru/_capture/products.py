@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.nn.utils.parametrize import ParametrizationList
 
+from .. import _torch
 from .._curvature.site import Site
 from .contraction import DESCRIBERS, Product, Roles
 from .forms import Form, Matrix
@@ -69,7 +70,7 @@ class Products:
         output = function(*args, **kwargs)
         if not (isinstance(output, Tensor) and output.requires_grad and torch.is_grad_enabled()):
             return output
-        if output.is_complex():
+        if output.is_complex() or any(isinstance(own, _torch.ExpandedWeight) for own in args):
             return output
         product = DESCRIBERS[function](*args, **kwargs)
         if any(t.layout != torch.strided or t.is_nested or not t.numel() for t in product.operands):
