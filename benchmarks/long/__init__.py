@@ -35,13 +35,13 @@ from . import (
 OPEN = (
     *("characters", "words", "tagger", "hybrid", "finetune", "ppo"),
     *("tied", "phonemes", "digits", "stress", "cloze", "waveform"),
-    *("spelling", "denoise", "spaces"),
+    *("spelling", "denoise", "spaces", "bandwidth", "keywords", "letters"),
 )
 #: Each has one trait that the ordinary tasks lack.
 SPECIAL = ("rare", "units", "teacher", "pendulum", "batch512", "epochs512", "wide", "scarce")
 #: A GRU written with `@`: plain, with weight drop, and with layer normalization.
 HANDWRITTEN = ("byhand", "weightdrop", "layernorm")
-SEALED = ("bandwidth", "keywords", "letters")
+SEALED = ("gaps", "residual", "sounds")
 #: Tasks that are there to show training with no scheduler.
 UNSCHEDULED = ("scarce",)
 
@@ -76,6 +76,9 @@ _BUILDERS: dict[str, Callable[[Path], Task]] = {
     "bandwidth": spectra.bandwidth,
     "keywords": spectra.keywords,
     "letters": language.letters,
+    "gaps": spectra.gaps,
+    "residual": language.residual,
+    "sounds": language.sounds,
 }
 # The search for AdamW's rate and weight decay starts here, at its best, to save it some runs.
 _STARTS = {

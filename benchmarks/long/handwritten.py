@@ -1,4 +1,4 @@
-"""Tiny Shakespeare's characters, with a GRU that is written by hand. Nats a character."""
+"""The task "characters", with a GRU that is written by hand. Nats a character."""
 
 from functools import partial
 from pathlib import Path
@@ -15,7 +15,7 @@ from .language import LETTERS, next_symbol, shakespeare
 class Handwritten(nn.Module):
     """Drops its recurrent weights at the rate `drop`, and with `norm` normalizes both products."""
 
-    def __init__(self, drop: float, norm: bool, width: int = 32, hidden: int = 96) -> None:
+    def __init__(self, drop: float, norm: bool, width: int = 32, hidden: int = 128) -> None:
         super().__init__()
 
         def uniform(*shape: int) -> nn.Parameter:
@@ -42,4 +42,4 @@ class Handwritten(nn.Module):
 
 def task(name: str, data: Path, drop: float = 0.0, norm: bool = False) -> Task:
     model = partial(Handwritten, drop, norm)
-    return next_symbol(name, model, shakespeare(data), batch=32, length=24, steps=1200)
+    return next_symbol(name, model, shakespeare(data), batch=32, length=40)

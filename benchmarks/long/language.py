@@ -5,6 +5,7 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
+import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
@@ -39,6 +40,22 @@ class OneHot(EveryStep):
 
     def forward(self, codes: Tensor) -> Tensor:
         return super().forward(F.one_hot(codes, LETTERS).float())
+
+
+class Residual(nn.Module):
+    """A GRU and then a perceptron, each added to its input."""
+
+    def __init__(self, width: int = 48) -> None:
+        super().__init__()
+        self.embedding, self.head = nn.Embedding(LETTERS, width), nn.Linear(width, LETTERS)
+        self.rnn = nn.GRU(width, width, batch_first=True)
+        wide = nn.Linear(width, 4 * width), nn.GELU(), nn.Linear(4 * width, width)
+        self.perceptron = nn.Sequential(nn.LayerNorm(width), *wide)
+
+    def forward(self, codes: Tensor) -> Tensor:
+        x = self.embedding(codes)
+        x = x + self.rnn(x)[0]
+        return self.head(x + self.perceptron(x))
 
 
 class Hybrid(nn.Module):
@@ -110,6 +127,20 @@ def wide(data: Path) -> Task:
 def letters(data: Path) -> Task:
     """Two LSTM layers read WikiText-2's characters backwards, as one-hot vectors."""
     return next_symbol("letters", OneHot, _wiki_letters(data, -1), batch=16, length=32)
+
+
+def residual(data: Path) -> Task:
+    return next_symbol("residual", Residual, _wiki_letters(data), batch=24, length=24)
+
+
+def sounds(data: Path) -> Task:
+    """The next phoneme, in the dictionary's words taken in a fixed random order."""
+    lines = corpus.read(data, corpus.DICTIONARY).decode().splitlines()
+    order = torch.randperm(len(lines), generator=torch.Generator().manual_seed(0)).tolist()
+    spoken = [own for i in order for own in (*lines[i].partition("#")[0].split()[1:], " ")]
+    codes, split = corpus.coder(spoken, LETTERS)(spoken), len(spoken) * 9 // 10
+    model = partial(LanguageModel, LETTERS, 24, 80, dropout=0.1)
+    return next_symbol("sounds", model, (codes[:split], codes[split:]), batch=48, length=16)
 
 
 def hybrid(data: Path) -> Task:

@@ -1,4 +1,4 @@
-"""Three tasks on the spectra of the spoken digits."""
+"""Four tasks on the spectra of the spoken digits."""
 
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -27,6 +27,16 @@ class Spotter(nn.Module):
 
     def forward(self, frames: Tensor) -> Tensor:
         return self.head(self.rnn(F.gelu(self.convolution(frames.mT)).mT)[0].mean(1))
+
+
+class Filler(nn.Module):
+    def __init__(self, hidden: int = 48) -> None:
+        super().__init__()
+        self.rnn = nn.GRU(_BANDS, hidden, batch_first=True, bidirectional=True)
+        self.head = nn.Sequential(nn.LayerNorm(2 * hidden), nn.Linear(2 * hidden, _BANDS))
+
+    def forward(self, frames: Tensor) -> Tensor:
+        return self.head(self.rnn(frames)[0])
 
 
 def _noisy(clean: Tensor, noise: float, generator: Generator) -> Tensor:
@@ -74,6 +84,16 @@ def bandwidth(data: Path) -> Task:
 
     model = partial(EveryStep, _LOW_BANDS, 48, _BANDS - _LOW_BANDS, nn.LSTM)
     return _regression("bandwidth", data, model, pair, F.l1_loss)
+
+
+def gaps(data: Path) -> Task:
+    """A bidirectional GRU restores noisy frames, of which half are missing, by Huber's loss."""
+
+    def pair(clean: Tensor, generator: Generator) -> Pair:
+        kept = torch.rand(*clean.shape[:2], 1, generator=generator) < 0.5
+        return _noisy(clean, 0.3, generator) * kept, clean
+
+    return _regression("gaps", data, Filler, pair, F.huber_loss)
 
 
 def keywords(data: Path) -> Task:
