@@ -24,19 +24,21 @@ def constants(**changes: float) -> Any:
     return patch.object(standard, "Constants", partial(Constants, **changes))
 
 
+_ALIKE = dict.fromkeys(gains.REACH, gains.REACH["dense"])
+_TIMES_100 = {kind: 100 * reach for kind, reach in gains.REACH.items()}  # Undoes that damping.
 #: For each term, the settings and the patches that take it out.
 WITHOUT: dict[str, tuple[dict[str, Any], list[Any]]] = {
     "Nothing": ({}, []),
     "The decay": ({"shrinkage": 0}, []),
     "Annealing": ({"anneal_steps": None}, []),
     "The warm-up": ({}, [constants(first_warmth=1)]),
-    "Its least length": ({}, [constants(least_warm_steps=1)]),
+    "Even rows": ({}, [constants(row_damping=1e4), patch.dict(gains.REACH, _TIMES_100)]),
     "The short early memory": ({}, [constants(haste=1)]),
     "Longer momentum": ({}, [constants(bounce=2)]),
     "Trust": ({}, [patch.object(gains, "ENOUGH_ROWS", 1)]),
     "Unequal reaches": (
         {},
-        [patch.dict(gains.REACH, head=35, hidden=35), patch.dict(gains.GATE_REACH, clear=True)],
+        [patch.dict(gains.REACH, _ALIKE), patch.dict(gains.GATE_REACH, clear=True)],
     ),
     "The steeper roots": ({}, [patch.object(standard.StandardNeeds, "knee", None)]),
 }

@@ -76,6 +76,7 @@ class NativeStep:
         part.sums = self._allocate(part.gates * _pieces(part) * _SUMS_BYTES)
         part.verdict = self._allocate(part.gates * _VERDICT_BYTES)
         part.row_kind = self._allocate(part.gates * part.rows)
+        part.row_sums = self._allocate(part.gates * part.rows * 8)
         return part
 
     def _list_items(self, parts: Sequence[Any]) -> dict[str, Tensor]:

@@ -29,7 +29,6 @@ struct Constants {  // `_update/equation.py` explains each.
   double least_anneal;
   double first_warmth;
   double warm_steps;
-  double least_warm_steps;
   double decay;
   double most_boost;
   double bounce;
@@ -66,10 +65,12 @@ struct Verdict {  // What the stages pass on for one gate.
   double clip;
   double fresh;  // The new gradient's share in the momentum...
   double share;  // ...and in the running squares.
+  double row_share;
   double rms;
   double size;
   double decay;
   double stretch;
+  double row_unit;  // One over a row's usual square.
 };
 
 template <class T>
@@ -90,7 +91,7 @@ struct Part {  // A block with its state, or a parameter that has no block.
   T* bias_previous;
   T* square;  // Null, unless the part follows Adam.
 
-  // For each row, if the left side is diagonal.
+  // For each row.
   T* row_square;
   T* row_steps;
 
@@ -117,6 +118,7 @@ struct Part {  // A block with its state, or a parameter that has no block.
   Sums* sums;
   Verdict* verdict;
   unsigned char* row_kind;
+  double* row_sums;  // The squares after the roots.
 
   // The roots, where the CPU's kernel applies them itself. With a rank, a root is I - VᵀV.
   T* left;

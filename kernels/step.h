@@ -95,7 +95,6 @@ template <class T>
 FUNCTION void measure(const Part<T>& part, Item item) {
   const Piece<T> piece(part, item);
   const Lanes<T> zero{}, one = zero + 1;
-  const bool lazy = part.row_square;
   Lanes<T> square{}, agreement{}, mean_square{}, entries{};
   for (index_t row = piece.first; row < piece.end; row++) {
     Lanes<T> own_mean{}, own_entries{};
@@ -109,7 +108,7 @@ FUNCTION void measure(const Part<T>& part, Item item) {
         square += g * g, agreement += g * m, own_mean += m * m, own_entries += g != 0 ? one : zero;
       });
     });
-    const bool idle = lazy && total(own_entries) == 0;
+    const bool idle = !part.square && total(own_entries) == 0;
     if (LEADER) piece.kind(row) = idle ? kIdle : kMixed;
     if (!idle) mean_square += own_mean, entries += own_entries;
   }
@@ -153,7 +152,8 @@ FUNCTION void settle(const Part<T>& part, const Constants& c, index_t gate) {
   const double steps = part.steps[gate] += 1;
   const double kept = usual > 0 ? smaller(square, ratio * usual) : square;
   verdict.moves = 1, verdict.clip = sqrt(kept / square);
-  verdict.share = larger(c.haste / (steps + c.haste - 1), 1 / c.memory);
+  const double hasty = c.haste / (steps + c.haste - 1);
+  verdict.share = larger(hasty, 1 / c.memory), verdict.row_share = larger(hasty, 1 - c.adam_beta);
   follow(part.gradient_square[gate], kept, verdict.share);
   if (!part.square) follow(part.entries[gate], sums.entries, verdict.share);
   const double entries = part.square ? double(row_count(part) * part.columns) : part.entries[gate];
@@ -164,14 +164,14 @@ FUNCTION void settle(const Part<T>& part, const Constants& c, index_t gate) {
   const double cosine = lengths > 0 ? sums.agreement / lengths : 0, agreement = larger(0, cosine);
   const double rate = rate_of(*part.weight), boldness = smaller(1, rate / c.base_rate);
   T &warmth = part.warmth[gate], &age = part.age[gate], &inertia = part.inertia[gate];
-  warmth = T(smaller(1, warmth + smaller(agreement * agreement, 1 / c.least_warm_steps) + 1 / c.warm_steps));
+  warmth = T(smaller(1, warmth + agreement * agreement + 1 / c.warm_steps));
   age += T(boldness * boldness / c.anneal_steps);
   inertia = T(smaller(larger(0, inertia - (cosine + c.bounce) / c.patience), log(c.patience)));
   verdict.size = smaller(1, c.first_warmth + warmth) * larger(c.least_anneal, 1 / sqrt(1.0 + age));
   verdict.fresh = larger((1 - part.weight->momentum) / exp(double(inertia)), 1 / steps);
   if (square < c.stale * c.stale * part.gradient_square[gate]) verdict.fresh = 1;
-  const double size = rate * verdict.size;
-  verdict.decay = c.decay * part.decay_factor * part.trust[gate] * size * size;
+  const double size = rate * verdict.size * part.trust[gate];
+  verdict.decay = c.decay * part.decay_factor * size * size;
 }
 
 template <class T>
@@ -189,7 +189,7 @@ FUNCTION void look_ahead(const Part<T>& part, const Constants& c, Item item) {
     if (idle || !whole) each<T>(width(part), [&](auto at) { at.put(plain, zero); });
     converge();
     if (idle) continue;
-    Lanes<T> energy{}, free{};
+    Lanes<T> free{};
     piece.spans(row, [&](const Span<T>& s) {
       each<T>(s.count, [&](auto at) {
         const Lanes<T> g = clip * at(s.grad), w = at(s.weight), scale = at(s.scales);
@@ -198,44 +198,29 @@ FUNCTION void look_ahead(const Part<T>& part, const Constants& c, Item item) {
         const Lanes<T> is_free = w == at(s.previous) ? zero : m == 0 ? zero : one;
         const Lanes<T> ahead = is_free * scale * (m + fresh * (g - m));
         at.put(s.momentum, m), at.put(plain + s.column, ahead);
-        square += ahead * ahead, energy += (scale * g) * (scale * g), free += is_free;
+        square += ahead * ahead, free += is_free;
       });
     });
     if (total(free) == width(part) && LEADER) piece.kind(row) = kFree;
-    if (!part.row_square) continue;
-    const index_t own = piece.in_weight(row);
-    const double sum = total(energy) / (verdict.rms * verdict.rms * double(width(part)));
-    const double gap = part.steps[item.gate] - part.row_steps[own];
-    const double kept = gap == 1 ? 1 - verdict.share : pow(1 - verdict.share, gap);
-    if (LEADER) part.row_square[own] = T(kept * part.row_square[own] + verdict.share * sum);
   }
   const double sum = total(square);
   if (LEADER) gate_sums(part, item.gate)[item.piece].momentum_square = sum;
 }
 
-// A row's entry of a diagonal left root.
 template <class T>
-FUNCTION T row_root(const Piece<T>& piece, const Constants& c, index_t row) {
-  const Part<T>& part = piece.part;
-  if (!part.row_square) return 1;
-  const T square = part.row_square[piece.in_weight(row)] + T(c.row_damping);
-  return part.row_power == 0.5 ? 1 / sqrt(square) : pow(square, T(-part.row_power));
-}
-
-template <class T>
-FUNCTION void measure_direction(const Part<T>& part, const Constants& c, Item item) {
+FUNCTION void measure_direction(const Part<T>& part, Item item) {
   if (part.square || !part.verdict[item.gate].moves) return;
   const Piece<T> piece(part, item);
-  Lanes<T> square{};
+  double sum = 0;
   for (index_t row = piece.first; row < piece.end; row++) {
     if (piece.kind(row) == kIdle) continue;
-    const T *whitened = part.whitened + piece.in_work(row), factor = row_root(piece, c, row);
-    each<T>(width(part), [&](auto at) {
-      const Lanes<T> direction = factor * at(whitened);
-      square += direction * direction;
-    });
+    const T* const whitened = part.whitened + piece.in_work(row);
+    Lanes<T> square{};
+    each<T>(width(part), [&](auto at) { square += at(whitened) * at(whitened); });
+    const double own = total(square);
+    if (LEADER) part.row_sums[piece.in_gradient(row)] = own;
+    sum += own;
   }
-  const double sum = total(square);
   if (LEADER) gate_sums(part, item.gate)[item.piece].direction_square = sum;
 }
 
@@ -247,9 +232,11 @@ FUNCTION void rescale(const Part<T>& part, index_t gate) {
   if (!LEADER) return;
   follow(part.momentum_square[gate], sums.momentum_square, verdict.share);
   follow(part.direction_square[gate], sums.direction_square, verdict.share);
-  const double before = part.momentum_square[gate], after = part.direction_square[gate];
+  const double most = (1 - part.weight->momentum) * part.gradient_square[gate];
+  const double before = smaller(part.momentum_square[gate], most), after = part.direction_square[gate];
   verdict.decay *= smaller(sums.momentum_square / part.gradient_square[gate], verdict.fresh);
   verdict.stretch = after > 0 ? sqrt(before / after) : 0;
+  verdict.row_unit = after > 0 ? part.entries[gate] / (after * double(width(part))) : 0;
 }
 
 template <class T>
@@ -290,11 +277,16 @@ FUNCTION void apply(const Part<T>& part, const Constants& c, Item item) {
     const bool idle = !verdict.moves || piece.kind(row) == kIdle;
     double decay = verdict.decay;
     T stretch = T(verdict.stretch);
-    if (part.row_square && !idle) {
-      T& last = part.row_steps[piece.in_weight(row)];
-      decay *= smaller(steps - last, c.memory), stretch *= row_root(piece, c, row);
+    if (is_block && !idle) {
+      T &last = part.row_steps[piece.in_weight(row)], &average = part.row_square[piece.in_weight(row)];
+      const double gap = steps - last, share = verdict.row_share;
+      const double own = part.row_sums[piece.in_gradient(row)] * verdict.row_unit;
+      const T square = T((gap == 1 ? 1 - share : pow(1 - share, gap)) * average + share * own);
+      const T damped = square + T(c.row_damping);
+      stretch *= part.row_power == 0.5 ? 1 / sqrt(damped) : pow(damped, T(-part.row_power));
+      decay *= smaller(gap, c.memory);
       converge();
-      if (LEADER) last = steps;
+      if (LEADER) last = steps, average = square;
     }
     piece.spans(row, [&](const Span<T>& s) {
       const double rate = rate_of(*s.input);
@@ -321,7 +313,7 @@ FUNCTION void apply(const Part<T>& part, const Constants& c, Item item) {
         const Lanes<T> held = kept * w - size * units * ahead;
         Lanes<T> decayed = shrunk * w;
         if (!alike) {
-          const Lanes<T> boost = root(units / scale);
+          const Lanes<T> boost = units / scale;
           decayed = kept * w / (1 + shrink * (boost < most_boost ? boost : most_boost));
         }
         const Lanes<T> free = decayed - along * units * at(whitened);

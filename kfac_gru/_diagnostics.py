@@ -66,7 +66,7 @@ def _of_steps(block: Block, saved: dict[str, Tensor], beta: float) -> _Numbers:
     """Read the last step, and the gradient's persistence, from the default rule's state."""
     before = saved["previous"].reshape(block.arrangement.shape)
     now = block.arrangement.matrices(block.weight).to(before)
-    moved = (saved.get("row_steps", saved["steps"]) == saved["steps"]) & (saved["steps"] > 0)
+    moved = (saved["row_steps"] == saved["steps"]) & (saved["steps"] > 0)
     before = before.where(moved, now)
     size = torch.maximum(now.norm(dim=(1, 2)), before.norm(dim=(1, 2)))
     # Momentum keeps all of a steady gradient, and this part of the square of pure noise.

@@ -19,7 +19,7 @@ class Gate:
 
     def __init__(self, like):
         self.mean = torch.zeros_like(like)
-        self.steps = self.gradient = self.before = self.after = 0
+        self.steps = self.gradient = self.before = self.after = self.rows = 0
         self.warmth, self.age, self.memory = FIRST_SIZE, 0, 1
 
     def step(self, grad, scales, a, g, rate):
@@ -31,7 +31,7 @@ class Gate:
                 1, 2 * (min(self.steps, 100) * self.gradient) ** 0.5 / float(grad.norm())
             )
         cosine = float(torch.cosine_similarity(grad.flatten(), self.mean.flatten(), 0, 1e-99))
-        self.warmth = min(1, self.warmth + min(max(0, cosine) ** 2, 1 / 40) + 1 / 400)
+        self.warmth = min(1, self.warmth + max(0, cosine) ** 2 + 1 / 400)
         self.age += min(1, rate / 0.01) ** 2 / 2
         self.memory = min(20, max(1, self.memory * math.exp(-(cosine + 0.2) / 20)))
         size = rate * self.warmth * max(0.1, (1 + self.age) ** -0.5)
@@ -43,13 +43,16 @@ class Gate:
         self.gradient += share * (float(grad.square().sum()) - self.gradient)
         self.before += share * (float(ahead.square().sum()) - self.before)
         self.after += share * (float(whitened.square().sum()) - self.after)
-        stretch, rms = (self.before / self.after) ** 0.5, (self.gradient / grad.numel()) ** 0.5
+        relative = whitened.square().sum(1, keepdim=True) / (self.after / len(grad))
+        self.rows = self.rows + 4 / (self.steps + 3) * (relative - self.rows)
+        stretch = (min(self.before, FRESH * self.gradient) / self.after / (self.rows + 0.01)) ** 0.5
+        rms = (self.gradient / grad.numel()) ** 0.5
         decay = DECAY * size**2 * min(fresh, float(ahead.square().sum()) / self.gradient)
         return size * stretch * whitened / rms, decay
 
 
-FIRST_SIZE, FRESH, DECAY, DAMPING_A, DAMPING_G = 0.1, 0.17, 1200, 0.02, 0.1
-REACH = {"head": 75, "R": 35, "W": 25, "r": 3.5, "i": 1.2}
+FIRST_SIZE, FRESH, DECAY, DAMPING_A, DAMPING_G = 0.1, 0.17, 3800, 0.02, 0.1
+REACH = {"head": 125, "R": 35, "W": 35, "r": 3.5, "i": 1.2}
 
 
 @pytest.mark.parametrize("kernels", [True, False])
@@ -82,10 +85,10 @@ def test_it_follows_its_description(kernels):
             assert (scales >= 1).all()
             a = a * scales * scales[:, None]
             reach = REACH[kind] * REACH.get(name[-1], 1)
-            gain = reach * (30 / 8192) ** (1 / 3) / (a.trace() + 0.3 * len(a)) ** 0.5
+            gain = reach * (30 / 16384) ** (1 / 3) / (a.trace() + 0.3 * len(a)) ** 0.5
             change, decay = gates[name].step(grads[name], scales, a, g, rate)
             expected = before[name].clone()
-            expected[:, :-1] /= 1 + (30 / 8192) ** (1 / 3) * decay
+            expected[:, :-1] /= 1 + (30 / 16384) ** (2 / 3) * decay
             expected -= gain * change * scales
             moved = matrices(torch.detach)[name]
             assert_near(moved - before[name], expected - before[name], 1e-8, name)

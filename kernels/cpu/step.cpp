@@ -108,12 +108,12 @@ Part<T> whiten(const Threads& threads, Part<T> part, const Constants& c, Index g
     const Index first = piece.first, rows = piece.end - first;
     look_ahead(part, c, item);
     right.multiply(m.row_range(first, rows), other.row_range(first, rows), first);
-    if (!part.left) measure_direction(part, c, item);
+    if (!part.left) measure_direction(part, item);
   });
   if (!part.left) return part;
   if (right.swaps()) std::swap(m, other);
   part.whitened = times_left(threads, part, gate, m, other).data;
-  each_piece(threads, part, gate, [&](Item item) { measure_direction(part, c, item); });
+  each_piece(threads, part, gate, [&](Item item) { measure_direction(part, item); });
   return part;
 }
 
@@ -135,7 +135,7 @@ void run(const Threads& threads, const void* records, Index count, const Constan
         continue;
       }
       if (!before_roots)
-        each_piece(threads, part, gate, [&](Item item) { measure_direction(part, c, item); });
+        each_piece(threads, part, gate, [&](Item item) { measure_direction(part, item); });
       const Part<T> own = before_roots && !part.square ? whiten(threads, part, c, gate) : part;
       rescale(own, gate);
       each_piece(threads, own, gate, [&](Item item) { apply(own, c, item); });

@@ -45,7 +45,7 @@ extern "C" __global__ void step(const Part<real_t>* parts, const Constants* cons
     if (stage == kMeasure) measure(part, item);
     if (stage == kSettle) settle(part, *constants, item.gate);
     if (stage == kLookAhead) look_ahead(part, *constants, item);
-    if (stage == kMeasureDirection) measure_direction(part, *constants, item);
+    if (stage == kMeasureDirection) measure_direction(part, item);
     if (stage == kRescale) rescale(part, item.gate);
     if (stage == kApply) apply(part, *constants, item);
   }

@@ -26,13 +26,12 @@ class Constants(NamedTuple):
     least_anneal: float = 0.1
     #: The first step's share of the full size...
     first_warmth: float = 0.1
-    #: ...which is reached in this many steps if gradients never agree, and if they always do.
+    #: ...to which this many steps add a whole one, even if gradients never agree.
     warm_steps: float = 400
-    least_warm_steps: float = 40
     #: Weights decay by this times the square of the step, as fast as a random walk would grow them.
-    decay: float = 1200
+    decay: float = 3800
     #: The most by which a weight that is too large for its input decays faster.
-    most_boost: float = 10
+    most_boost: float = 30
     #: Noise gives gradient and momentum a cosine near -0.1, and overshooting one near -0.7.
     bounce: float = 0.2
     #: The momentum's memory follows that cosine over so many steps, and grows so much at most.
@@ -41,7 +40,7 @@ class Constants(NamedTuple):
     row_damping: float = 0.01
     #: Momentum ends once it is idle and this small against the usual gradient, or a gradient is.
     stale: float = 1e-4
-    #: Adam's second beta, and its epsilon as a part of the usual gradient.
+    #: Adam's second beta, which the rows' squares share, and its epsilon over the usual gradient.
     adam_beta: float = 0.999
     adam_epsilon: float = 1e-6
 
@@ -59,8 +58,8 @@ class Memory:
         warmth: what has been added to ``first_warmth``.
         age: in units of ``anneal_steps``.
         inertia: the logarithm of how many times longer than usual the momentum's memory is.
-        row_square, row_steps: where the left side is diagonal, each row's running square of the
-            gradient, and ``steps`` when it last had one.
+        row_square, row_steps: each row's running square after the roots, as a part of the usual
+            one, and ``steps`` when it last had a gradient.
     """
 
     momentum: Tensor
@@ -73,8 +72,8 @@ class Memory:
     warmth: Tensor
     age: Tensor
     inertia: Tensor
-    row_square: Tensor | None = None
-    row_steps: Tensor | None = None
+    row_square: Tensor
+    row_steps: Tensor
 
 
 @dataclass
@@ -84,7 +83,8 @@ class Given:
     Attributes:
         scales: for each column, what brings its input to the others' size.
         gain, decay: for each gate, the sizes of a step and of its decay.
-        whiten: multiplies by the roots, but for a diagonal left one, whose power is ``row_power``.
+        whiten: multiplies by the roots, but for a diagonal left one.
+        row_power: that of the left root.
     """
 
     scales: Tensor
@@ -100,13 +100,12 @@ def block_step(w: Tensor, g: Tensor, s: Memory, k: Given, c: Constants) -> tuple
     """Return the step for a rate of one, and the decay, from ``[gates, rows, columns]``."""
     # Every scale moves slowly. So the step is linear in the gradient, and rests at its zero mean.
     moves, clip, share = _observe(own := _square(g * k.scales), s.steps, s.gradient_square, c)
-    g, active = g * clip, moves if s.row_square is None else g.any(2, keepdim=True)
+    g, active = g * clip, g.any(2, keepdim=True)
     cosine = _cosine(g * k.scales, s.momentum * k.scales * active)
     rms = (s.gradient_square / s.entries.lerp_(_square(g.sign()), share)).sqrt()
 
     # Steps warm up while gradients agree and anneal with age. Momentum lengthens while they bounce.
-    agreement = cosine.relu().square().clamp(max=1 / c.least_warm_steps)
-    s.warmth.add_(moves * (agreement + 1 / c.warm_steps)).clamp_(max=1)
+    s.warmth.add_(moves * (cosine.relu().square() + 1 / c.warm_steps)).clamp_(max=1)
     s.age.add_(moves * (k.rate / c.base_rate).clamp(max=1) ** 2 / c.anneal_steps)
     s.inertia.sub_(moves * (cosine + c.bounce) / c.patience).clamp_(0, math.log(c.patience))
     size = (c.first_warmth + s.warmth).clamp(max=1) * (1 + s.age).rsqrt().clamp(min=c.least_anneal)
@@ -121,18 +120,18 @@ def block_step(w: Tensor, g: Tensor, s: Memory, k: Given, c: Constants) -> tuple
     s.previous.copy_(w.where(active, s.previous))
     direction, square = k.whiten(ahead.where(free, 0)), _square(ahead.where(free, 0))
     noise = (square / s.gradient_square).minimum(fresh)  # A longer momentum is signal.
-    decay = c.decay * k.decay * (k.rate * size) ** 2 * noise
-    if s.row_square is not None:
-        root, gap = _rows(s, (g * k.scales / rms).square().mean(2, True), active, share, k, c)
-        direction, decay = direction * root, decay * gap
-    s.direction_square.lerp_(_square(direction.where(active, 0)), share)
-    direction = direction * (s.momentum_square.lerp_(square, share) / s.direction_square).sqrt()
+    usual = s.direction_square.lerp_(_square(direction.where(active, 0)), share)
+    root, gap = _rows(s, direction.square().mean(2, True) * s.entries / usual, active, k, c)
+    # A steady gradient takes steps no longer than noise does, since they all add up.
+    length = s.momentum_square.lerp_(square, share).minimum((1 - k.beta) * s.gradient_square)
+    direction = direction * root * (length / usual).sqrt()
+    decay = c.decay * k.decay * (k.rate * size) ** 2 * noise * gap
 
     # Back to the weights' units. A large input's weights start far too large: until they have
     # shrunk, their steps keep up with their size, and they decay faster.
     units = k.scales.maximum((math.sqrt(w.shape[2]) * w.abs()).clamp(max=1))
     change = k.gain * size * units * direction.nan_to_num(0).where(free, ahead) / rms
-    decay = decay * (units / k.scales).sqrt().clamp(max=c.most_boost)
+    decay = decay * (units / k.scales).clamp(max=c.most_boost)
     return change.where(active, 0), decay.where(free, 0)
 
 
@@ -158,9 +157,13 @@ def _observe(square: Tensor, steps: Tensor, usual: Tensor, c: Constants) -> tupl
     # The very first has nothing to be clipped at. If the second shows it up, it is forgotten.
     steps.masked_fill_(moves & (steps == 1) & (ratio * square < usual), 0).add_(moves)
     kept = square.minimum(ratio * usual).where(usual > 0, square)
-    share = moves * (c.haste / (steps + c.haste - 1)).clamp(1 / c.memory, 1)
+    share = moves * _share(steps, c.memory, c)
     usual.lerp_(kept, share)
     return moves, (kept / square).nan_to_num(0).sqrt(), share
+
+
+def _share(steps: Tensor, memory: float, c: Constants) -> Tensor:
+    return (c.haste / (steps + c.haste - 1)).clamp(1 / memory, 1)
 
 
 def _square(matrices: Tensor) -> Tensor:
@@ -177,18 +180,14 @@ def _unless_stale(m: Tensor, g: Tensor, w: Tensor, least: Tensor) -> Tensor:
     return m.where((g != 0) | ((w != 0) & (m.abs() >= least)), 0)
 
 
-def _rows(
-    s: Memory, square: Tensor, active: Tensor, share: Tensor, k: Given, c: Constants
-) -> tuple[Tensor, Tensor]:
-    """Return each row's entry of the left root, and how many steps of decay it is owed.
+def _rows(s: Memory, square: Tensor, active: Tensor, k: Given, c: Constants) -> tuple[Tensor, ...]:
+    """Return what brings each row to the usual size, and how many steps of decay it is owed.
 
-    The running squares see every batch, where a sampled factor misses most of a rare word.
+    The running squares see every batch, where a sampled factor misses most of a rare word. They
+    also even out what a damped or low-rank root leaves, such as the gates in one matrix.
     """
-    assert s.row_square is not None
-    assert s.row_steps is not None
-    gap = s.steps - s.row_steps
-    s.row_square.copy_(
-        ((1 - share) ** gap * s.row_square + share * square).where(active, s.row_square)
-    )
+    gap, share = s.steps - s.row_steps, _share(s.steps, 1 / (1 - c.adam_beta), c)
+    blend = (1 - share) ** gap * s.row_square + share * square.nan_to_num(0, 0)
+    s.row_square.copy_(blend.where(active, s.row_square))
     s.row_steps.copy_(s.steps.where(active, s.row_steps))
     return (s.row_square + c.row_damping) ** -k.row_power, gap.clamp(max=c.memory)

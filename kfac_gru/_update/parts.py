@@ -31,7 +31,7 @@ def shapes(parameter: Tensor, block: Block | None) -> Shapes:
         own = dict.fromkeys(ENTRY_STATE, block.arrangement.view(parameter).shape)
         gates, rows, _ = block.shape
         own |= dict.fromkeys(GATE_STATE, (gates, 1, 1))
-        own |= dict.fromkeys(ROW_STATE if block.goes_by_rows else (), (gates, rows, 1))
+        own |= dict.fromkeys(ROW_STATE, (gates, rows, 1))
     return own
 
 
@@ -50,7 +50,7 @@ class Part:
         saved: the state of each of ``parameters``.
         rate_factor: multiplies its steps.
         decay_factor: multiplies its decay.
-        row_power: that of a diagonal left root.
+        row_power: that of the left root.
         is_sparse: whether its gradients name their rows.
     """
 

@@ -51,7 +51,7 @@ def _trial(like: Tensor, native: bool) -> Tensor:
     }
     kernel = NativeStep(layouts, c._asdict(), like) if native else None
     rate, beta = _GROUP["lr"], _GROUP["momentum"]
-    given = Given(scales, gain, 0.01 * gain, lambda m: m, 0.5, like.new_full((), rate), beta)
+    given = Given(scales, gain, 0.01 * gain**2, lambda m: m, 0.5, like.new_full((), rate), beta)
     for pull in (1, 1, 2, -2, 2):
         grad, lone_grad = draw(*_SHAPE) + pull, draw(1, 3, 5)
         if kernel is None:
