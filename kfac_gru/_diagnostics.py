@@ -54,9 +54,9 @@ def _of_factors(block: Block, site: Site, recipe: Recipe, step: int) -> _Numbers
         if last is not None
     }
     for side, _, damping in dampings(block, recipe, step):
-        stack = rooted_matrices(side, recipe)[list(side.index)].cpu()
+        stack = rooted_matrices(side, recipe).cpu()
         values = torch.linalg.eigvalsh(stack) if stack.dim() == 3 else stack
-        values = values.clamp(min=0) + damping.cpu().unsqueeze(1)
+        values = values[list(side.index)].clamp(min=0) + damping.cpu().unsqueeze(1)
         name = "A_condition" if side is block.inputs else "G_condition"
         numbers[name] = values.amax(1) / values.amin(1)
     return numbers

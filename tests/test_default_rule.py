@@ -162,6 +162,20 @@ def test_a_target_with_no_noise_is_fitted_closer_than_by_adam_as_the_rate_decays
     assert loss(KFAC) < adam
 
 
+@pytest.mark.parametrize("kernels", [True, False])
+def test_gates_that_share_a_wide_matrix_get_like_steps(kernels):
+    torch.manual_seed(0)
+    layer, sizes = nn.Linear(16, 300), torch.tensor([0.3, 1, 1]).repeat_interleave(100)
+    optimizer = KFAC(layer, shrinkage=0, kernels=kernels)
+    for _ in range(30):
+        before = layer.weight.detach().clone()
+        layer(torch.randn(400, 16)).backward(torch.randn(400, 300) * sizes)
+        optimizer.step()
+        optimizer.zero_grad()
+    quiet, loud, _ = (layer.weight - before).view(3, -1).norm(dim=1)
+    assert quiet / loud > 0.85
+
+
 def test_weights_that_follow_noise_stay_bounded():
     def spread(shrinkage):
         torch.manual_seed(0)

@@ -98,23 +98,15 @@ def _refusal(module: Any, x: Any) -> str:
     if _torch.is_intercepted() or override.is_traced():
         return "a mode or a tracer must see torch's operations"
     batch = x.shape[:-1].numel() if isinstance(x, Tensor) else 1
-    is_step = isinstance(module, nn.RNNCellBase)
+    is_step, is_short = isinstance(module, nn.RNNCellBase), False
     if type(module).forward in _STOCK_FORWARDS and isinstance(x, Tensor) and x.dim() > 1:
         is_step = x.shape[module.batch_first and x.dim() == 3] == 1
-        if (
-            batch <= _FEW_ROWS
-            and _weights(module) >= _LEAST_WEIGHTS
-            and not torch.is_grad_enabled()
-        ):
-            return "torch is as fast for so few rows with no gradients"
-    if not is_step:
-        return ""
+        is_short = batch <= _FEW_ROWS and _weights(module) >= _LEAST_WEIGHTS
+    if not torch.is_grad_enabled():
+        return "torch is as fast for so few rows with no gradients" if is_step or is_short else ""
     # For one time step, all that the kernels save is a pass over the weights' gradients.
-    if not torch.is_grad_enabled() or _weights(module) < _LEAST_WEIGHTS * max(
-        1, batch / _SMALL_BATCH
-    ):
-        return "torch is as fast for one time step of this size, or with no gradients"
-    return ""
+    is_small = is_step and _weights(module) < _LEAST_WEIGHTS * max(1, batch / _SMALL_BATCH)
+    return "torch is as fast for one time step of this size" if is_small else ""
 
 
 def _weights(module: Any) -> int:

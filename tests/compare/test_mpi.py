@@ -1,24 +1,11 @@
 import json
-import os
 import shlex
-import shutil
-import subprocess
-import sys
-from pathlib import Path
 
 import pytest
 
 from kfac_gru.__main__ import main
 
 from ..distributed.launch import launch, mpiexec
-
-SEARCH_PATH = os.pathsep.join([str(Path(sys.executable).parent), os.environ.get("PATH", "")])
-MPIEXEC = shutil.which("mpiexec", path=SEARCH_PATH)
-ENVIRONMENT = {
-    "OMPI_ALLOW_RUN_AS_ROOT": "1",
-    "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1",
-    "OMPI_MCA_rmaps_base_oversubscribe": "1",
-}
 
 
 @pytest.mark.mpi
@@ -37,22 +24,18 @@ def test_two_ranks_sweep(tmp_path):
 
 
 @pytest.mark.mpi
-@pytest.mark.skipif(MPIEXEC is None, reason="needs mpiexec")
 def test_two_ranks_train_as_one_process_does(text_file, tmp_path, capsys):
     options = shlex.split(
         "--optimizers kfac --seeds 1 --steps 3 --hidden 4 --threads 1 --device cpu"
     )
     command = ["compare", "--text", str(text_file), "--format", "json", *options, "--out"]
-    launched = subprocess.run(
-        [MPIEXEC, "-n", "2", sys.executable, "-m", "kfac_gru", *command, str(tmp_path / "two")],
-        env=os.environ | ENVIRONMENT,
-        capture_output=True,
-        text=True,
-        timeout=120,
-    )
-    assert launched.returncode == 0, launched.stderr
+    status, output = launch(mpiexec(2), "-m", "kfac_gru", *command, tmp_path)
+    assert status == 0, output
     assert main([*command, str(tmp_path / "one")]) == 0
-    one, two = json.loads(capsys.readouterr().out), json.loads(launched.stdout)
+    one, two = (
+        json.loads(capsys.readouterr().out),
+        json.loads((tmp_path / "results.json").read_text()),
+    )
     assert (one["settings"]["ranks"], two["settings"]["ranks"]) == (1, 2)
     assert two["rows"][0]["rate"] == one["rows"][0]["rate"]
     assert two["rows"][0]["loss"] == pytest.approx(one["rows"][0]["loss"], rel=1e-3)

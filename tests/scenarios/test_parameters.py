@@ -113,16 +113,23 @@ def test_padding_stays_zero_and_sparse_equals_dense(recipe):
     assert not dense.embed.weight[-2].any()
 
 
-def test_a_large_vocabulary_gets_diagonal_factors_and_the_same_step():
-    steps = {}
-    for words in (loops.WORDS, 50_000):
+def test_idle_rows_of_a_table_do_not_change_the_step():
+    def step(idle):
         model = new_model(dtype=torch.float32)
-        model.embed, model.head = nn.Embedding(words, 4), nn.Linear(8, words)
-        before, optimizer = model.embed.weight.detach().clone(), KFAC(model, shrinkage=0)
-        change = run(model, optimizer, range(1)).embed.weight.detach() - before
-        assert not change[loops.WORDS :].any()
-        steps[words] = float(change.norm())
-    assert steps[50_000] == pytest.approx(steps[loops.WORDS], rel=1e-3)
+        before = torch.cat([model.embed.weight.detach(), torch.ones(idle, 4)])
+        model.embed = nn.Embedding.from_pretrained(before.clone(), freeze=False)
+        return run(model, KFAC(model, shrinkage=0), range(1)).embed.weight.detach() - before
+
+    large = step(50_000)
+    torch.testing.assert_close(large[: loops.WORDS], step(0))
+    assert large[: loops.WORDS].any()
+    assert not large[loops.WORDS :].any()
+
+
+def test_a_large_vocabulary_gets_diagonal_factors():
+    model = new_model(dtype=torch.float32)
+    model.embed, model.head = nn.Embedding(50_000, 4), nn.Linear(8, 50_000)
+    run(model, optimizer := KFAC(model, shrinkage=0), range(1))
     assert optimizer.factors()["head"].G.shape == optimizer.factors()["embed"].A.shape == (50_000,)
     weights = sum(p.nbytes for p in model.parameters())
     assert sum(t.nbytes for t in loops.tensors_in(optimizer.state_dict())) < 3 * weights
