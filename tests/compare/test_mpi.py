@@ -29,13 +29,11 @@ def test_two_ranks_train_as_one_process_does(text_file, tmp_path, capsys):
         "--optimizers kfac --seeds 1 --steps 3 --hidden 4 --threads 1 --device cpu"
     )
     command = ["compare", "--text", str(text_file), "--format", "json", *options, "--out"]
-    status, output = launch(mpiexec(2), "-m", "kfac_gru", *command, tmp_path)
+    status, output = launch(mpiexec(2), "-m", "kfac_gru", *command, tmp_path / "two")
     assert status == 0, output
     assert main([*command, str(tmp_path / "one")]) == 0
-    one, two = (
-        json.loads(capsys.readouterr().out),
-        json.loads((tmp_path / "results.json").read_text()),
-    )
+    one = json.loads(capsys.readouterr().out)
+    two = json.loads((tmp_path / "two" / "results.json").read_text())
     assert (one["settings"]["ranks"], two["settings"]["ranks"]) == (1, 2)
     assert two["rows"][0]["rate"] == one["rows"][0]["rate"]
     assert two["rows"][0]["loss"] == pytest.approx(one["rows"][0]["loss"], rel=1e-3)
