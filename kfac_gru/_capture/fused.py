@@ -102,8 +102,8 @@ def _refusal(module: Any, x: Any) -> str:
     if type(module).forward in _STOCK_FORWARDS and isinstance(x, Tensor) and x.dim() > 1:
         is_step = x.shape[module.batch_first and x.dim() == 3] == 1
         is_short = batch <= _FEW_ROWS and _weights(module) >= _LEAST_WEIGHTS
-    if not torch.is_grad_enabled():
-        return "torch is as fast for so few rows with no gradients" if is_step or is_short else ""
+    if (is_step or is_short) and not torch.is_grad_enabled():
+        return "torch is as fast for one time step or a few rows with no gradients"
     # For one time step, all that the kernels save is a pass over the weights' gradients.
     is_small = is_step and _weights(module) < _LEAST_WEIGHTS * max(1, batch / _SMALL_BATCH)
     return "torch is as fast for one time step of this size" if is_small else ""

@@ -1,11 +1,13 @@
 import json
+import os
 import shlex
+import subprocess
 
 import pytest
 
 from kfac_gru.__main__ import main
 
-from ..distributed.launch import launch, mpiexec
+from ..distributed.launch import ENVIRONMENT, launch, mpiexec
 
 
 @pytest.mark.mpi
@@ -29,11 +31,17 @@ def test_two_ranks_train_as_one_process_does(text_file, tmp_path, capsys):
         "--optimizers kfac --seeds 1 --steps 3 --hidden 4 --threads 1 --device cpu"
     )
     command = ["compare", "--text", str(text_file), "--format", "json", *options, "--out"]
-    status, output = launch(mpiexec(2), "-m", "kfac_gru", *command, tmp_path / "two")
-    assert status == 0, output
+    # Not `launch`, which mixes the two streams: standard output must be one JSON document.
+    launched = subprocess.run(
+        [*mpiexec(2), "-m", "kfac_gru", *command, str(tmp_path / "two")],
+        env=os.environ | ENVIRONMENT,
+        capture_output=True,
+        text=True,
+        timeout=120,
+    )
+    assert launched.returncode == 0, launched.stderr
     assert main([*command, str(tmp_path / "one")]) == 0
-    one = json.loads(capsys.readouterr().out)
-    two = json.loads((tmp_path / "two" / "results.json").read_text())
+    one, two = json.loads(capsys.readouterr().out), json.loads(launched.stdout)
     assert (one["settings"]["ranks"], two["settings"]["ranks"]) == (1, 2)
     assert two["rows"][0]["rate"] == one["rows"][0]["rate"]
     assert two["rows"][0]["loss"] == pytest.approx(one["rows"][0]["loss"], rel=1e-3)
