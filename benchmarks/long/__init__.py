@@ -19,16 +19,19 @@ from . import (
     finetune,
     handwritten,
     language,
+    lengths,
     noiseless,
     phonemes,
     ppo,
     rare,
     scarce,
+    sensors,
     spaces,
     spectra,
     spelling,
     stress,
     tagger,
+    typos,
     waveform,
 )
 
@@ -36,12 +39,13 @@ OPEN = (
     *("characters", "words", "tagger", "hybrid", "finetune", "ppo"),
     *("tied", "phonemes", "digits", "stress", "cloze", "waveform"),
     *("spelling", "denoise", "spaces", "bandwidth", "keywords", "letters"),
+    *("gaps", "residual", "sounds"),
 )
 #: Each has one trait that the ordinary tasks lack.
 SPECIAL = ("rare", "units", "teacher", "pendulum", "batch512", "epochs512", "wide", "scarce")
 #: A GRU written with `@`: plain, with weight drop, and with layer normalization.
 HANDWRITTEN = ("byhand", "weightdrop", "layernorm")
-SEALED = ("gaps", "residual", "sounds")
+SEALED = ("typos", "lengths", "sensors")
 #: Tasks that are there to show training with no scheduler.
 UNSCHEDULED = ("scarce",)
 
@@ -79,6 +83,9 @@ _BUILDERS: dict[str, Callable[[Path], Task]] = {
     "gaps": spectra.gaps,
     "residual": language.residual,
     "sounds": language.sounds,
+    "typos": typos.task,
+    "lengths": lengths.task,
+    "sensors": sensors.task,
 }
 # The search for AdamW's rate and weight decay starts here, at its best, to save it some runs.
 _STARTS = {

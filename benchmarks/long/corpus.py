@@ -1,10 +1,12 @@
 """The data files, and their text as windows of codes."""
 
 import hashlib
+import io
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
+import numpy as np
 import torch
 from torch import Generator, Tensor
 
@@ -31,6 +33,21 @@ def read(data: Path, name: str) -> bytes:
     if not hashlib.sha256(content).hexdigest().startswith(_DIGESTS[name]):
         raise ValueError(f"{data / name} is not the published file: see docs/compare.md")
     return content
+
+
+def dictionary(data: Path) -> list[tuple[str, list[str]]]:
+    """Each word with its phonemes."""
+    lines = read(data, DICTIONARY).decode().splitlines()
+    return [(word, spoken) for word, *spoken in (line.partition("#")[0].split() for line in lines)]
+
+
+def readings(data: Path) -> Tensor:
+    """ETTh1's hours by its 7 channels, each over its standard deviation."""
+    file = io.BytesIO(read(data, READINGS))
+    series = torch.from_numpy(
+        np.loadtxt(file, "f4", delimiter=",", skiprows=1, usecols=range(1, 8))
+    )
+    return series / series.std(0)
 
 
 def coder(training: Sequence[str], size: int) -> Callable[[Sequence[str]], Tensor]:

@@ -135,9 +135,9 @@ def residual(data: Path) -> Task:
 
 def sounds(data: Path) -> Task:
     """The next phoneme, in the dictionary's words taken in a fixed random order."""
-    lines = corpus.read(data, corpus.DICTIONARY).decode().splitlines()
+    lines = corpus.dictionary(data)
     order = torch.randperm(len(lines), generator=torch.Generator().manual_seed(0)).tolist()
-    spoken = [own for i in order for own in (*lines[i].partition("#")[0].split()[1:], " ")]
+    spoken = [own for i in order for own in (*lines[i][1], " ")]
     codes, split = corpus.coder(spoken, LETTERS)(spoken), len(spoken) * 9 // 10
     model = partial(LanguageModel, LETTERS, 24, 80, dropout=0.1)
     return next_symbol("sounds", model, (codes[:split], codes[split:]), batch=48, length=16)

@@ -46,12 +46,11 @@ class Speller(nn.Module):
         return self.head(torch.stack(outputs, dim=1))
 
 
-def entries(text: str) -> Batch:
+def entries(data: Path) -> Batch:
     """Padded letters, and phonemes without stress between a start and an end, of short words."""
-    lines = (line.partition("#")[0].split() for line in text.splitlines())
     pairs = [
         (word, [phoneme.rstrip("012") for phoneme in spoken])
-        for word, *spoken in lines
+        for word, spoken in corpus.dictionary(data)
         if word.isascii() and word.isalpha() and len(word) <= _LONGEST and len(spoken) < _LONGEST
     ]
     inventory = sorted({phoneme for _, spoken in pairs for phoneme in spoken})
@@ -72,7 +71,7 @@ def _loss(model: nn.Module, batch: Batch) -> Tensor:
 
 
 def task(data: Path) -> Task:
-    columns = entries(corpus.read(data, corpus.DICTIONARY).decode())
+    columns = entries(data)
     batches, validation = corpus.split(columns, _BATCH, 1536, 256)
     return Task(
         "phonemes",

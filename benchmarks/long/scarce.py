@@ -1,10 +1,8 @@
 """Forecast from 4,000 hours of ETTh1, which a model soon overfits. Error in standard units."""
 
-import io
 from collections.abc import Iterator
 from pathlib import Path
 
-import numpy as np
 import torch
 from torch import Generator, Tensor
 from torch.nn import functional as F
@@ -24,10 +22,7 @@ def _pair(windows: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def task(data: Path) -> Task:
-    file = io.BytesIO(corpus.read(data, corpus.READINGS))
-    columns = range(1, 1 + _CHANNELS)
-    series = torch.from_numpy(np.loadtxt(file, "f4", delimiter=",", skiprows=1, usecols=columns))
-    stretches = (series / series.std(0))[: _HOURS + _HELD_OUT].view(-1, _STRETCH, _CHANNELS)
+    stretches = corpus.readings(data)[: _HOURS + _HELD_OUT].view(-1, _STRETCH, _CHANNELS)
     windows = stretches.unfold(1, _LENGTH + _AHEAD, 1).mT
     # Every third stretch is held out, so that both parts have the same seasons.
     is_held_out = torch.arange(len(windows)) % 3 == 1

@@ -36,7 +36,7 @@ def _loss(model: nn.Module, batch: phonemes.Batch) -> Tensor:
 
 
 def task(data: Path) -> Task:
-    columns = phonemes.entries(corpus.read(data, corpus.DICTIONARY).decode())
+    columns = phonemes.entries(data)
     batches, validation = corpus.split(columns, _BATCH, 4096, 512)
     return Task(
         "spelling",

@@ -26,10 +26,10 @@ class Reader(nn.Module):
         return self.head(self.hidden(self.rnn(self.embedding(letters))[0].amax(1)).relu())
 
 
-def entries(text: str) -> tuple[Tensor, Tensor]:
+def entries(data: Path) -> tuple[Tensor, Tensor]:
     """Padded words of several syllables, and the place of the main stress, from the end."""
     words, places = [], []
-    for word, *spoken in (line.partition("#")[0].split() for line in text.splitlines()):
+    for word, spoken in corpus.dictionary(data):
         marks = [phoneme[-1] for phoneme in reversed(spoken) if phoneme[-1].isdigit()]
         is_plain = word.isascii() and word.isalpha() and len(word) <= _LONGEST
         if is_plain and len(marks) > 1 and "1" in marks[:_PLACES]:
@@ -39,7 +39,7 @@ def entries(text: str) -> tuple[Tensor, Tensor]:
 
 
 def task(data: Path) -> Task:
-    columns = entries(corpus.read(data, corpus.DICTIONARY).decode())
+    columns = entries(data)
     batches, validation = corpus.split(columns, _BATCH, 4096, 512)
     return Task(
         "stress",

@@ -270,19 +270,17 @@ def gradients_averaged_by_hand():
     assert "drift" in message + "".join(str(warning.message) for warning in caught), message
 
 
-def batch_norm_is_as_under_ddp():
-    def normed():
-        return nn.Sequential(nn.Embedding(loops.WORDS, 4), nn.BatchNorm1d(5), nn.Linear(4, 7))
+def normed():
+    return nn.Sequential(nn.Embedding(loops.WORDS, 4), nn.BatchNorm1d(5), nn.Linear(4, 7))
 
+
+def batch_norm_is_as_under_ddp():
     model, optimizer = build(normed)
     assert_replicas_identical(loops.run(model, optimizer, STEPS, shard).state_dict().values())
     assert model[1].running_mean.all()
 
 
 def diagnostics_on_one_rank():
-    def normed():
-        return nn.Sequential(nn.Embedding(loops.WORDS, 4), nn.BatchNorm1d(5), nn.Linear(4, 7))
-
     def asked(model, words):
         if RANK == 1:
             inner = getattr(model, "module", model)
