@@ -31,14 +31,14 @@ class Cost:
 
 
 def measure(task: Task, field: Sequence[tuple[Build, Conditions]]) -> list[Cost]:
-    """Time the first tenth of a run, and at least 200 steps, for each of `field` in turns."""
+    """Time the first fifth of a run, and at least 200 steps, for each of `field` in turns."""
 
     def start() -> list[Run]:
         return [Run(task, build, conditions, 0, task.steps) for build, conditions in field]
 
     for discarded in start():  # Pays for lazy imports, compilation and first allocations.
         discarded.advance(min(task.steps, _WARM_UP_STEPS))
-    runs, total = start(), min(task.steps, max(_FEWEST_STEPS, task.steps // 10))
+    runs, total = start(), min(task.steps, max(_FEWEST_STEPS, task.steps // 5))
     gc.collect()  # A full collection that is due would cost one run as much as a hundred steps.
     marks = [{0: 0.0} for _ in runs]
     for stop in [*range(_TURN, total, _TURN), total]:
