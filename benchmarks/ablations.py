@@ -2,6 +2,7 @@
 
 import sys
 from contextlib import ExitStack
+from dataclasses import replace
 from functools import partial
 from typing import Any
 from unittest.mock import patch
@@ -11,6 +12,7 @@ import torch
 from kfac_gru import KFAC
 from kfac_gru._update import gains, standard
 from kfac_gru._update.equation import Constants
+from kfac_gru._update.parts import Part, divide
 from kfac_gru.compare import Task
 from kfac_gru.compare._train import Build, Conditions, train
 
@@ -24,15 +26,20 @@ def constants(**changes: float) -> Any:
     return patch.object(standard, "Constants", partial(Constants, **changes))
 
 
+def uneven_parts(*arguments: Any) -> list[Part]:
+    """Keep the rows' squares only where they stand for a diagonal root."""
+    parts = divide(*arguments)
+    return [p if p.block and p.block.goes_by_rows else replace(p, row_power=0) for p in parts]
+
+
 _ALIKE = dict.fromkeys(gains.REACH, gains.REACH["dense"])
-_TIMES_100 = {kind: 100 * reach for kind, reach in gains.REACH.items()}  # Undoes that damping.
 #: For each term, the settings and the patches that take it out.
 WITHOUT: dict[str, tuple[dict[str, Any], list[Any]]] = {
     "Nothing": ({}, []),
     "The decay": ({"shrinkage": 0}, []),
     "Annealing": ({"anneal_steps": None}, []),
     "The warm-up": ({}, [constants(first_warmth=1)]),
-    "Even rows": ({}, [constants(row_damping=1e4), patch.dict(gains.REACH, _TIMES_100)]),
+    "Even rows": ({}, [patch.object(standard, "divide", uneven_parts)]),
     "The short early memory": ({}, [constants(haste=1)]),
     "Longer momentum": ({}, [constants(bounce=2)]),
     "Trust": ({}, [patch.object(gains, "ENOUGH_ROWS", 1)]),

@@ -15,7 +15,7 @@ from kfac_gru import KFAC, fuse
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 #: The default recipe's steps between statistics, once its ramp has ended.
-TURN = 29
+TURN = 47
 
 
 @dataclass(frozen=True)

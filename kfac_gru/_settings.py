@@ -95,7 +95,7 @@ class Settings:
     method: Literal["auto", "cholesky", "eigh", "products"] = "auto"
     precondition_bias: bool = True
 
-    factor_decay: float = 0.75
+    factor_decay: float = BY_RULE
     factor_interval: Schedule = BY_RULE
     inverse_interval: Schedule = BY_RULE
     sample_rows: int | None = 1024

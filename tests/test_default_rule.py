@@ -31,7 +31,7 @@ class Gate:
                 1, 2 * (min(self.steps, 100) * self.gradient) ** 0.5 / float(grad.norm())
             )
         cosine = float(torch.cosine_similarity(grad.flatten(), self.mean.flatten(), 0, 1e-99))
-        self.warmth = min(1, self.warmth + max(0, cosine) ** 2 + 1 / 400)
+        self.warmth = min(1, self.warmth + max(0, cosine) ** 2 + 1 / 600)
         self.age += min(1, rate / 0.01) ** 2 / 2
         self.memory = min(20, max(1, self.memory * math.exp(-(cosine + 0.2) / 20)))
         size = rate * self.warmth * max(0.1, (1 + self.age) ** -0.5)
@@ -51,8 +51,8 @@ class Gate:
         return size * stretch * whitened / rms, decay
 
 
-FIRST_SIZE, FRESH, DECAY, DAMPING_A, DAMPING_G = 0.1, 0.17, 3800, 0.02, 0.1
-REACH = {"head": 125, "R": 35, "W": 35, "r": 3.5, "i": 1.2}
+FIRST_SIZE, FRESH, DECAY, DAMPING_A, DAMPING_G = 0.1, 0.16, 3200, 0.02, 0.1
+REACH = {"head": 105, "R": 33, "W": 28, "r": 3, "i": 1.35}
 
 
 @pytest.mark.parametrize("kernels", [True, False])
@@ -85,10 +85,10 @@ def test_it_follows_its_description(kernels):
             assert (scales >= 1).all()
             a = a * scales * scales[:, None]
             reach = REACH[kind] * REACH.get(name[-1], 1)
-            gain = reach * (30 / 16384) ** (1 / 3) / (a.trace() + 0.3 * len(a)) ** 0.5
+            gain = reach * (30 / 16384) ** 0.3 / (a.trace() + 0.3 * len(a)) ** 0.5
             change, decay = gates[name].step(grads[name], scales, a, g, rate)
             expected = before[name].clone()
-            expected[:, :-1] /= 1 + (30 / 16384) ** (2 / 3) * decay
+            expected[:, :-1] /= 1 + (30 / 16384) ** 0.6 * decay
             expected -= gain * change * scales
             moved = matrices(torch.detach)[name]
             assert_near(moved - before[name], expected - before[name], 1e-8, name)
@@ -122,7 +122,7 @@ def test_the_rows_that_count_are_the_predictions():
         optimizer.step()
         return optimizer.state[model[0].weight_ih_l0]["gain"]
 
-    torch.testing.assert_close(gain(slice(None)), 2 * gain(-1))
+    torch.testing.assert_close(gain(slice(None)), 8**0.3 * gain(-1))
 
 
 def test_every_layer_that_feeds_no_other_is_a_head():

@@ -220,7 +220,7 @@ def test_a_parameter_with_no_block_follows_adam(rate, kernels):
     model = loops.new_model()
     twin = copy.deepcopy(model)
     loops.run(model, KFAC(model, rate, exclude=model, kernels=kernels), range(10))
-    loops.run(twin, torch.optim.Adam(twin.parameters(), rate, (0.83, 0.999), 1e-12), range(10))
+    loops.run(twin, torch.optim.Adam(twin.parameters(), rate, (0.84, 0.999), 1e-12), range(10))
     loops.assert_same(model, twin, 0.01 * rate)
 
 

@@ -38,6 +38,7 @@ DEFAULTS: dict[str, Schedule] = {
     "anneal_steps": 150,
     "input_damping": 0.03,
     "gradient_damping": 0.1,
+    "factor_decay": 0.75,
     # A prime, so that a loop which takes turns between tasks is sampled in each of them.
     "factor_interval": Ramp(1, 29, 200),
     "inverse_interval": Ramp(1, 87, 287),  # Unless stretched, roots then meet new statistics.

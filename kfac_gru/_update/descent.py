@@ -16,6 +16,7 @@ FIRST_DEFAULTS: dict[str, Schedule] = {
     "anneal_steps": 150,
     "input_damping": 0.01,
     "gradient_damping": 0.01,
+    "factor_decay": 0.75,
     "factor_interval": Ramp(1, 13, 48),
     "inverse_interval": Ramp(1, 39, 76),
 }

@@ -27,9 +27,9 @@ class Constants(NamedTuple):
     #: The first step's share of the full size...
     first_warmth: float = 0.1
     #: ...to which this many steps add a whole one, even if gradients never agree.
-    warm_steps: float = 400
+    warm_steps: float = 600
     #: Weights decay by this times the square of the step, as fast as a random walk would grow them.
-    decay: float = 3800
+    decay: float = 3200
     #: The most by which a weight that is too large for its input decays faster.
     most_boost: float = 30
     #: Noise gives gradient and momentum a cosine near -0.1, and overshooting one near -0.7.

@@ -11,11 +11,12 @@ from .._curvature.site import Site
 from .._curvature.units import input_scales
 
 #: Later layers amplify what a hidden one changes, and nothing amplifies a head.
-REACH = {"head": 125.0, "dense": 46.0, "recurrent": 35.0, "attention": 35.0, "embedding": 26.0}
+#: "input" is for the projections into a recurrent or an attention layer.
+REACH = {"head": 105.0, "dense": 44.0, "state": 33.0, "input": 28.0, "embedding": 24.0}
 #: A sigmoid passes on less of a change than a tanh does. A GRU's reset gate then meets a tanh too.
-GATE_REACH = {"r": 3.5, "i": 1.2, "f": 1.2, "o": 1.2}
+GATE_REACH = {"r": 3.0, "i": 1.35, "f": 1.35, "o": 1.35}
 #: The gradient of fewer rows is noisier, and gets smaller steps.
-ENOUGH_ROWS = 16384
+ENOUGH_ROWS, TRUST_POWER = 16384, 0.3
 FIRST_TRUST = 0.4  # Until a block has had rows.
 #: Added to each input's mean square. Without it, a model that shrinks a layer's inputs to escape
 #: the noise of its steps would only get larger steps.
@@ -25,7 +26,7 @@ LEAST_SQUARE = 0.3
 def first_gain(block: Block) -> float:
     """Return the gain of a block that has no factors yet."""
     inputs = 1 if block.kind == "embedding" else block.shape[2]  # Those that act at once.
-    return REACH[block.kind] * FIRST_TRUST / math.sqrt(inputs)
+    return _reach(block, False) * FIRST_TRUST / math.sqrt(inputs)
 
 
 def set_gains(trained: list[Site], _: list[Site]) -> None:
@@ -33,16 +34,21 @@ def set_gains(trained: list[Site], _: list[Site]) -> None:
     # A layer's gradient has no more independent terms than the model makes predictions.
     predictions = max((site.load for site in trained if site.is_head), default=math.inf)
     for site in trained:
-        trust = math.cbrt(min(1, min(site.load, predictions) / ENOUGH_ROWS))
+        trust = min(1, min(site.load, predictions) / ENOUGH_ROWS) ** TRUST_POWER
         for block in (b for b in site.blocks if b.inputs.factor.average is not None):
             scales, gain = _scales_and_gain(block)
-            gain = gain * (trust * REACH["head" if site.is_head else block.kind])
+            gain = gain * (trust * _reach(block, site.is_head))
             if block.kind == "recurrent":
                 for own, name in zip(gain, block.names, strict=True):
                     own *= GATE_REACH.get(name[-1], 1)
             block.scales = overwritten(block.scales, scales)
             block.gain = overwritten(block.gain, gain)
             block.trust = overwritten(block.trust, torch.full_like(gain, trust))
+
+
+def _reach(block: Block, is_head: bool) -> float:
+    role = "head" if is_head else "state" if block.feedback else block.kind
+    return REACH.get(role, REACH["input"])
 
 
 def _scales_and_gain(block: Block) -> tuple[Tensor, Tensor]:

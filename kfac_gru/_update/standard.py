@@ -33,13 +33,14 @@ class StandardNeeds(Needs):
 NEEDS: Needs = StandardNeeds()
 CAPTURABLE = True
 DEFAULTS: dict[str, Schedule] = {
-    "momentum": 0.83,
-    "anneal_steps": 300,
+    "momentum": 0.84,
+    "anneal_steps": 240,
     "input_damping": 0.02,
     "gradient_damping": 0.1,
+    "factor_decay": 0.8,
     # A prime, so that a loop which takes turns between tasks is sampled in each of them.
-    "factor_interval": Ramp(1, 29, 200),
-    "inverse_interval": Ramp(1, 87, 287),  # Unless stretched, roots then meet new statistics.
+    "factor_interval": Ramp(1, 47, 300),
+    "inverse_interval": Ramp(1, 141, 441),  # Unless stretched, roots then meet new statistics.
 }
 IGNORED: tuple[str, ...] = ("kl_clip", "pi_damping")
 
