@@ -101,9 +101,9 @@ def test_a_sides_form_follows_its_cost(sizes, rows, expected):
 
 def test_roots_that_dwarf_the_layers_work_come_less_often():
     def interval(rows, **settings):
-        layer = nn.GRU(128, 128)
+        layer = nn.GRU(160, 160)
         optimizer = KFAC(layer, **settings)
-        layer(torch.randn(1, rows, 128))[0].square().mean().backward()
+        layer(torch.randn(1, rows, 160))[0].square().mean().backward()
         optimizer.step()
         return optimizer.param_groups[0]["kfac"]["next_roots"]
 
