@@ -11,11 +11,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from kfac_gru import KFAC, fuse
+from kfac_gru import KFAC, Recipe, fuse
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 #: The default recipe's steps between statistics, once its ramp has ended.
-TURN = 47
+TURN = int(Recipe()._at("factor_interval", 10**9))
 
 
 @dataclass(frozen=True)

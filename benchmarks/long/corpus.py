@@ -1,14 +1,14 @@
 """The data files, and their text as windows of codes."""
 
 import hashlib
-import io
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
-import numpy as np
 import torch
 from torch import Generator, Tensor
+
+from kfac_gru.compare import _formats
 
 Rows = tuple[Tensor, ...]
 
@@ -43,10 +43,7 @@ def dictionary(data: Path) -> list[tuple[str, list[str]]]:
 
 def readings(data: Path) -> Tensor:
     """ETTh1's hours by its 7 channels, each over its standard deviation."""
-    file = io.BytesIO(read(data, READINGS))
-    series = torch.from_numpy(
-        np.loadtxt(file, "f4", delimiter=",", skiprows=1, usecols=range(1, 8))
-    )
+    series = _formats.readings(read(data, READINGS).decode())
     return series / series.std(0)
 
 

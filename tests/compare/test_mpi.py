@@ -1,13 +1,11 @@
 import json
-import os
 import shlex
-import subprocess
 
 import pytest
 
 from kfac_gru.__main__ import main
 
-from ..distributed.launch import ENVIRONMENT, launch, mpiexec
+from ..distributed.launch import launch, mpiexec
 
 
 @pytest.mark.mpi
@@ -31,17 +29,12 @@ def test_two_ranks_train_as_one_process_does(text_file, tmp_path, capsys):
         "--optimizers kfac --seeds 1 --steps 3 --hidden 4 --threads 1 --device cpu"
     )
     command = ["compare", "--text", str(text_file), "--format", "json", *options, "--out"]
-    # Not `launch`, which mixes the two streams: standard output must be one JSON document.
-    launched = subprocess.run(
-        [*mpiexec(2), "-m", "kfac_gru", *command, str(tmp_path / "two")],
-        env=os.environ | ENVIRONMENT,
-        capture_output=True,
-        text=True,
-        timeout=120,
-    )
-    assert launched.returncode == 0, launched.stderr
+    # Standard output alone must be one JSON document. pytest shows the other stream on a failure.
+    arguments = "-m", "kfac_gru", *command, tmp_path / "two"
+    status, output = launch(mpiexec(2), *arguments, seconds=120, stderr=None)
+    assert status == 0, output
     assert main([*command, str(tmp_path / "one")]) == 0
-    one, two = json.loads(capsys.readouterr().out), json.loads(launched.stdout)
+    one, two = json.loads(capsys.readouterr().out), json.loads(output)
     assert (one["settings"]["ranks"], two["settings"]["ranks"]) == (1, 2)
     assert two["rows"][0]["rate"] == one["rows"][0]["rate"]
     assert two["rows"][0]["loss"] == pytest.approx(one["rows"][0]["loss"], rel=1e-3)

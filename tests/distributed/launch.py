@@ -36,7 +36,7 @@ def torchrun(ranks):
     return [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={ranks}", *rendezvous]
 
 
-def launch(launcher, *arguments, seconds=240):
+def launch(launcher, *arguments, seconds=240, stderr=subprocess.STDOUT):
     """Return the exit status and the output. A hang fails the test and leaves no process behind."""
     process = subprocess.Popen(
         [*launcher, *map(str, arguments)],
@@ -45,7 +45,7 @@ def launch(launcher, *arguments, seconds=240):
         text=True,
         stdin=subprocess.DEVNULL,
         stdout=subprocess.PIPE,
-        stderr=subprocess.STDOUT,
+        stderr=stderr,
     )
     try:
         output, _ = process.communicate(timeout=seconds)
