@@ -14,8 +14,10 @@ from kfac_gru.compare import Task
 
 from . import (
     cloze,
+    countdown,
     denoise,
     digits,
+    endings,
     finetune,
     handwritten,
     language,
@@ -23,6 +25,7 @@ from . import (
     noiseless,
     phonemes,
     ppo,
+    quantiles,
     rare,
     scarce,
     sensors,
@@ -39,13 +42,13 @@ OPEN = (
     *("characters", "words", "tagger", "hybrid", "finetune", "ppo"),
     *("tied", "phonemes", "digits", "stress", "cloze", "waveform"),
     *("spelling", "denoise", "spaces", "bandwidth", "keywords", "letters"),
-    *("gaps", "residual", "sounds"),
+    *("gaps", "residual", "sounds", "typos", "lengths", "sensors"),
 )
 #: Each has one trait that the ordinary tasks lack.
 SPECIAL = ("rare", "units", "teacher", "pendulum", "batch512", "epochs512", "wide", "scarce")
 #: A GRU written with `@`: plain, with weight drop, and with layer normalization.
-HANDWRITTEN = ("byhand", "weightdrop", "layernorm")
-SEALED = ("typos", "lengths", "sensors")
+HANDWRITTEN = ("byhand", "weightdrop", "layernorm", "wavedrop", "wavenorm")
+SEALED = ("endings", "countdown", "quantiles")
 #: Tasks that are there to show training with no scheduler.
 UNSCHEDULED = ("scarce",)
 
@@ -74,9 +77,11 @@ _BUILDERS: dict[str, Callable[[Path], Task]] = {
     "epochs512": language.epochs512,
     "wide": language.wide,
     "scarce": scarce.task,
-    "byhand": partial(handwritten.task, "byhand"),
-    "weightdrop": partial(handwritten.task, "weightdrop", drop=0.2),
-    "layernorm": partial(handwritten.task, "layernorm", norm=True),
+    "byhand": partial(handwritten.characters, "byhand"),
+    "weightdrop": partial(handwritten.characters, "weightdrop", drop=0.2),
+    "layernorm": partial(handwritten.characters, "layernorm", norm=True),
+    "wavedrop": partial(handwritten.speech, "wavedrop", drop=0.2),
+    "wavenorm": partial(handwritten.speech, "wavenorm", norm=True),
     "bandwidth": spectra.bandwidth,
     "keywords": spectra.keywords,
     "letters": language.letters,
@@ -86,6 +91,9 @@ _BUILDERS: dict[str, Callable[[Path], Task]] = {
     "typos": typos.task,
     "lengths": lengths.task,
     "sensors": sensors.task,
+    "endings": endings.task,
+    "countdown": countdown.task,
+    "quantiles": quantiles.task,
 }
 # The search for AdamW's rate and weight decay starts here, at its best, to save it some runs.
 _STARTS = {
@@ -111,6 +119,8 @@ _STARTS = {
     "byhand": (0.02, 0.1),
     "weightdrop": (0.02, 0.1),
     "layernorm": (0.02, 0.1),
+    "wavedrop": (0.01, 0.01),
+    "wavenorm": (0.01, 0.01),
 }
 
 

@@ -1,5 +1,6 @@
-"""The task "characters", with a GRU that is written by hand. Nats a character."""
+"""The tasks "characters" and "waveform", with a GRU that is written by hand."""
 
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -9,28 +10,32 @@ from torch.nn import functional as F
 
 from kfac_gru.compare import Task
 
+from . import waveform
 from .language import LETTERS, next_symbol, shakespeare
 
 
 class Handwritten(nn.Module):
     """Drops its recurrent weights at the rate `drop`, and with `norm` normalizes both products."""
 
-    def __init__(self, drop: float, norm: bool, width: int = 32, hidden: int = 128) -> None:
+    def __init__(
+        self, drop: float, norm: bool, width: int, hidden: int, outputs: int, symbols: int = 0
+    ) -> None:
         super().__init__()
 
         def uniform(*shape: int) -> nn.Parameter:
             return nn.Parameter(torch.empty(shape).uniform_(-(hidden**-0.5), hidden**-0.5))
 
-        self.embedding, self.head = nn.Embedding(LETTERS, width), nn.Linear(hidden, LETTERS)
+        self.embedding = nn.Embedding(symbols, width) if symbols else nn.Identity()
+        self.head = nn.Linear(hidden, outputs)
         self.w, self.r = uniform(width, 3 * hidden), uniform(hidden, 3 * hidden)
         self.bias_w, self.bias_r, self.drop = uniform(3 * hidden), uniform(3 * hidden), drop
         kind = nn.LayerNorm if norm else nn.Identity
         self.norm_w, self.norm_r = kind(3 * hidden, bias=False), kind(3 * hidden, bias=False)
 
-    def forward(self, codes: Tensor) -> Tensor:
-        inputs = self.norm_w(self.embedding(codes) @ self.w) + self.bias_w
+    def forward(self, x: Tensor) -> Tensor:
+        inputs = self.norm_w(self.embedding(x) @ self.w) + self.bias_w
         recurrent = F.dropout(self.r, self.drop, self.training)
-        h, states = inputs.new_zeros(len(codes), len(recurrent)), []
+        h, states = inputs.new_zeros(len(x), len(recurrent)), []
         for term in inputs.unbind(1):
             x_gates, x_new = term.split(2 * len(recurrent), 1)
             own = self.norm_r(h @ recurrent) + self.bias_r
@@ -40,6 +45,11 @@ class Handwritten(nn.Module):
         return self.head(torch.stack(states, 1))
 
 
-def task(name: str, data: Path, drop: float = 0.0, norm: bool = False) -> Task:
-    model = partial(Handwritten, drop, norm)
+def characters(name: str, data: Path, drop: float = 0.0, norm: bool = False) -> Task:
+    model = partial(Handwritten, drop, norm, 32, 128, LETTERS, LETTERS)
     return next_symbol(name, model, shakespeare(data), batch=32, length=40)
+
+
+def speech(name: str, data: Path, drop: float = 0.0, norm: bool = False) -> Task:
+    model = partial(Handwritten, drop, norm, waveform.FRAME, waveform.HIDDEN, 2 * waveform.FRAME)
+    return replace(waveform.task(data), name=name, model=model)

@@ -1,5 +1,6 @@
 """Predict speech from sample to sample, as a vocoder does. Nats a sample, less a constant."""
 
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -8,26 +9,16 @@ from torch import Tensor, nn
 from kfac_gru.compare import Task
 
 from . import corpus, digits
+from .models import EveryStep
 
-_FRAME, _BATCH, _FRAMES, _COMPRESSION = 4, 16, 32, 255
-
-
-class Vocoder(nn.Module):
-    """Reads a frame of samples, and gives the centre and log width of each in the next."""
-
-    def __init__(self, hidden: int = 96) -> None:
-        super().__init__()
-        self.rnn = nn.GRU(_FRAME, hidden, batch_first=True)
-        self.head = nn.Linear(hidden, 2 * _FRAME)
-
-    def forward(self, frames: Tensor) -> tuple[Tensor, ...]:
-        return self.head(self.rnn(frames)[0]).chunk(2, -1)
+FRAME, HIDDEN = 4, 96
+_BATCH, _FRAMES, _COMPRESSION = 16, 32, 255
 
 
 def _loss(model: nn.Module, windows: Tensor) -> Tensor:
-    """The negative log likelihood under Laplace distributions."""
-    frames = windows.view(len(windows), -1, _FRAME)
-    centre, log_width = model(frames[:, :-1])
+    """The model reads a frame, and gives a Laplace distribution for each sample in the next."""
+    frames = windows.view(len(windows), -1, FRAME)
+    centre, log_width = model(frames[:, :-1]).chunk(2, -1)
     return ((frames[:, 1:] - centre).abs() * (-log_width).exp() + log_width).mean()
 
 
@@ -37,14 +28,16 @@ def _companded(file: bytes) -> Tensor:
     return samples.sign() * torch.log1p(_COMPRESSION * samples.abs()) / 2
 
 
+def recordings(data: Path) -> list[Tensor]:
+    """The samples to train on, and those that are held out."""
+    return [torch.cat([_companded(file) for file, _ in part]) for part in digits.files(data)]
+
+
 def task(data: Path) -> Task:
-    train, held_out = (
-        torch.cat([_companded(file) for file, _ in part]) for part in digits.files(data)
-    )
-    length = _FRAME * (_FRAMES + 1)
+    (train, held_out), length = recordings(data), FRAME * (_FRAMES + 1)
     return Task(
         "waveform",
-        model=Vocoder,
+        model=partial(EveryStep, FRAME, HIDDEN, 2 * FRAME),
         batches=corpus.epochs(train, _BATCH, length),
         validation=corpus.sample(held_out, 4, 128, length),
         loss=_loss,
