@@ -37,6 +37,7 @@ _ALIKE = dict.fromkeys(gains.REACH, gains.REACH["dense"])
 WITHOUT: dict[str, tuple[dict[str, Any], list[Any]]] = {
     "Nothing": ({}, []),
     "The decay": ({"shrinkage": 0}, []),
+    "A head's weaker decay": ({}, [patch.object(gains, "_looseness", lambda *_: 1)]),
     "Annealing": ({"anneal_steps": None}, []),
     "The warm-up": ({}, [constants(first_warmth=1)]),
     "Even rows": ({}, [patch.object(standard, "divide", uneven_parts)]),

@@ -33,7 +33,7 @@ class Gate:
         cosine = float(torch.cosine_similarity(grad.flatten(), self.mean.flatten(), 0, 1e-99))
         self.warmth = min(1, self.warmth + max(0, cosine) ** 2 + 1 / 600)
         self.age += min(1, rate / 0.01) ** 2 / 2
-        self.memory = min(20, max(1, self.memory * math.exp(-(cosine + 0.2) / 20)))
+        self.memory = min(20, max(1, self.memory * math.exp(-(cosine + 0.35) / 20)))
         size = rate * self.warmth * max(0.1, (1 + self.age) ** -0.5)
         fresh, share = max(FRESH / self.memory, 1 / self.steps), 4 / min(self.steps + 3, 400)
         self.mean = self.mean + fresh * (grad - self.mean)
@@ -51,8 +51,8 @@ class Gate:
         return size * stretch * whitened / rms, decay
 
 
-FIRST_SIZE, FRESH, DECAY, DAMPING_A, DAMPING_G = 0.1, 0.16, 3200, 0.02, 0.1
-REACH = {"head": 105, "R": 33, "W": 28, "r": 3, "i": 1.35}
+FIRST_SIZE, FRESH, DECAY, DAMPING_A, DAMPING_G = 0.1, 0.16, 4200, 0.007, 0.1
+REACH = {"head": 90, "R": 38, "W": 28, "r": 3, "i": 1.35}
 
 
 @pytest.mark.parametrize("kernels", [True, False])
@@ -88,7 +88,7 @@ def test_it_follows_its_description(kernels):
             gain = reach * (30 / 16384) ** 0.3 / (a.trace() + 0.3 * len(a)) ** 0.5
             change, decay = gates[name].step(grads[name], scales, a, g, rate)
             expected = before[name].clone()
-            expected[:, :-1] /= 1 + (30 / 16384) ** 0.6 * decay
+            expected[:, :-1] /= 1 + (30 / 16384) ** 0.6 * decay * (2 / 30 if kind == "head" else 1)
             expected -= gain * change * scales
             moved = matrices(torch.detach)[name]
             assert_near(moved - before[name], expected - before[name], 1e-8, name)
@@ -123,6 +123,20 @@ def test_the_rows_that_count_are_the_predictions():
         return optimizer.state[model[0].weight_ih_l0]["gain"]
 
     torch.testing.assert_close(gain(slice(None)), 8**0.3 * gain(-1))
+
+
+@pytest.mark.parametrize("kernels", [True, False])
+def test_outputs_that_the_loss_leaves_out_do_not_count(kernels):
+    def sizes(predict):
+        torch.manual_seed(0)
+        model = nn.ModuleList([nn.GRU(3, 4), nn.Linear(4, 2)])
+        optimizer = KFAC(model, kernels=kernels)
+        predict(model[1], model[0](torch.randn(8, 5, 3))[0]).square().sum().backward()
+        optimizer.step()
+        recurrent, head = (optimizer.state[w] for w in (model[0].weight_ih_l0, model[1].weight))
+        return recurrent["gain"], head["trust"]
+
+    torch.testing.assert_close(sizes(lambda f, h: f(h)[-1]), sizes(lambda f, h: f(h[-1])))
 
 
 def test_every_layer_that_feeds_no_other_is_a_head():

@@ -12,28 +12,35 @@ from kfac_gru.compare import Task
 
 from . import waveform
 from .language import LETTERS, next_symbol, shakespeare
+from .waveform import FRAME, HIDDEN
 
 
 class Handwritten(nn.Module):
     """Drops its recurrent weights at the rate `drop`, and with `norm` normalizes both products."""
 
     def __init__(
-        self, drop: float, norm: bool, width: int, hidden: int, outputs: int, symbols: int = 0
+        self,
+        drop: float,
+        norm: bool,
+        first: type,
+        inputs: int,
+        width: int,
+        hidden: int,
+        outputs: int,
     ) -> None:
         super().__init__()
 
         def uniform(*shape: int) -> nn.Parameter:
             return nn.Parameter(torch.empty(shape).uniform_(-(hidden**-0.5), hidden**-0.5))
 
-        self.embedding = nn.Embedding(symbols, width) if symbols else nn.Identity()
-        self.head = nn.Linear(hidden, outputs)
+        self.first, self.head = first(inputs, width), nn.Linear(hidden, outputs)
         self.w, self.r = uniform(width, 3 * hidden), uniform(hidden, 3 * hidden)
         self.bias_w, self.bias_r, self.drop = uniform(3 * hidden), uniform(3 * hidden), drop
         kind = nn.LayerNorm if norm else nn.Identity
         self.norm_w, self.norm_r = kind(3 * hidden, bias=False), kind(3 * hidden, bias=False)
 
     def forward(self, x: Tensor) -> Tensor:
-        inputs = self.norm_w(self.embedding(x) @ self.w) + self.bias_w
+        inputs = self.norm_w(self.first(x) @ self.w) + self.bias_w
         recurrent = F.dropout(self.r, self.drop, self.training)
         h, states = inputs.new_zeros(len(x), len(recurrent)), []
         for term in inputs.unbind(1):
@@ -46,10 +53,12 @@ class Handwritten(nn.Module):
 
 
 def characters(name: str, data: Path, drop: float = 0.0, norm: bool = False) -> Task:
-    model = partial(Handwritten, drop, norm, 32, 128, LETTERS, LETTERS)
+    model = partial(Handwritten, drop, norm, nn.Embedding, LETTERS, 32, 128, LETTERS)
     return next_symbol(name, model, shakespeare(data), batch=32, length=40)
 
 
 def speech(name: str, data: Path, drop: float = 0.0, norm: bool = False) -> Task:
-    model = partial(Handwritten, drop, norm, waveform.FRAME, waveform.HIDDEN, 2 * waveform.FRAME)
+    # The norm of a product with no bias would hide the loudness, so a linear layer comes first.
+    first, width = (nn.Linear, 16) if norm else (nn.Identity, FRAME)
+    model = partial(Handwritten, drop, norm, first, FRAME, width, HIDDEN, 2 * FRAME)
     return replace(waveform.task(data), name=name, model=model)

@@ -104,7 +104,7 @@ class Block:
     feedback: bool = False
     #: The size of each gate's update, ``[gates, 1, 1]``. It is set together with the roots.
     gain: Tensor | None = None
-    #: The part of ``gain`` that comes from the number of rows, in its shape.
+    #: The root of the part of the decay that comes from the number of rows, in that shape.
     trust: Tensor | None = None
     #: ``[gates, 1, columns]``, if the right roots are meant for columns times these.
     scales: Tensor | None = None

@@ -1,7 +1,6 @@
 """A Kronecker factor: the sums of the current step, and their running average."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -26,6 +25,7 @@ class Factor:
         wild: a row this many times as long as the median one counts at the median's length.
         kernels: whether native code may run.
         absolute: the first moments ``|v|`` of the same rows, if they are kept.
+        nonzero: the part of the rows that are not all zero, if that is kept.
     """
 
     def __init__(
@@ -46,12 +46,24 @@ class Factor:
         self.average: Tensor | None = None
         self.seen: Tensor | None = None
         self.absolute: Factor | None = None
+        self.nonzero: Factor | None = None
 
     def keep_absolute(self) -> None:
         """Keep the mean of ``|v|`` too."""
-        count, size, *_ = self.shape
-        form: dict[str, Any] = {"bias": False, "dense": False, "wild": None}
-        self.absolute = Factor(f"|{self.name}|", count, size, kernels=self.kernels, **form)
+        self.absolute = self._means(f"|{self.name}|", *self.shape[:2])
+
+    def keep_nonzero(self) -> None:
+        """Keep the mean of ``v ≠ 0`` too."""
+        self.nonzero = self._means(f"{self.name} ≠ 0", 1, 1)
+
+    def _means(self, name: str, count: int, size: int) -> "Factor":
+        return Factor(name, count, size, bias=False, dense=False, wild=None, kernels=self.kernels)
+
+    @property
+    def companions(self) -> dict[str, "Factor"]:
+        """Those of ``absolute`` and ``nonzero`` that are kept, by name."""
+        found = {"absolute": self.absolute, "nonzero": self.nonzero}
+        return {name: own for name, own in found.items() if own is not None}
 
     def sums(self, like: Tensor) -> Tensor:
         """Return ``square``, which starts at zero on the device of ``like``."""
@@ -67,6 +79,10 @@ class Factor:
         if parts[0].is_floating_point():
             absolute = None if self.absolute is None else self.absolute.sums(like)
             _moments.add(square, parts, chosen, weight, self.wild, self.kernels, absolute)
+            if self.nonzero is not None:
+                sizes = sum(torch.linalg.vector_norm(part, 1, (1, 2)) for part in parts)
+                rows = sizes if chosen is None else sizes[chosen]
+                self.nonzero.sums(like).add_(rows.count_nonzero(), alpha=weight)
         else:
             square[0].index_add_(0, parts[0], square.new_full(parts[0].shape, weight))
 

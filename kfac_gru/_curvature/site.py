@@ -58,9 +58,9 @@ class Site:
 
     @property
     def moments(self) -> list[Factor]:
-        """All that is summed and averaged: the factors, and their first moments."""
+        """All that is summed and averaged: the factors, and their companions."""
         factors = self.factors.values()
-        return [*factors, *(factor.absolute for factor in factors if factor.absolute)]
+        return [*factors, *(own for factor in factors for own in factor.companions.values())]
 
     def add(
         self, rows: CutRows, total: float, path: str, chosen: Tensor | None = None, cover: float = 1

@@ -30,24 +30,22 @@ def _sides(block: Block) -> dict[str, Side]:
 
 def _moments(block: Block) -> dict[str, Factor]:
     found = {letter: side.factor for letter, side in _sides(block).items()}
-    return found | ({"A_absolute": own} if (own := block.inputs.factor.absolute) else {})
+    return found | {f"{a}_{b}": own for a in found for b, own in found[a].companions.items()}
 
 
 def curvature_shapes(block: Block, recipe: Recipe) -> Shapes:
     """Name the tensors that hold a block's curvature, under its weight."""
     shapes: Shapes = {"status": (5,), "gain": (len(block.names), 1, 1)}
+    for name, factor in _moments(block).items():
+        shapes[name], shapes[f"{name}_seen"] = factor.shape, factor.shape[:1]
     for letter, side in _sides(block).items():
-        count, *sizes = side.factor.shape
         cut = side.factor.bias and not recipe.precondition_bias
-        shapes[letter], shapes[f"{letter}_seen"] = side.factor.shape, (count,)
-        sizes = [size - cut for size in sizes]
+        sizes = [size - cut for size in side.factor.shape[1:]]
         if recipe._needs.compact and len(sizes) == 2:
             sizes[0] = 0 if side.roots is None else side.roots.shape[1]
         shapes[f"{letter}_root"] = (root_count(side, recipe), *sizes)
     if recipe._needs.equilibrated:
         shapes["scales"], shapes["trust"] = (block.shape[0], 1, block.shape[2]), shapes["gain"]
-    if (absolute := block.inputs.factor.absolute) is not None:
-        shapes["A_absolute"], shapes["A_absolute_seen"] = absolute.shape, absolute.shape[:1]
     if recipe._needs.orderless:
         shapes["is_head"] = ()
     return shapes

@@ -29,11 +29,11 @@ class Constants(NamedTuple):
     #: ...to which this many steps add a whole one, even if gradients never agree.
     warm_steps: float = 600
     #: Weights decay by this times the square of the step, as fast as a random walk would grow them.
-    decay: float = 3200
+    decay: float = 4200
     #: The most by which a weight that is too large for its input decays faster.
     most_boost: float = 30
     #: Noise gives gradient and momentum a cosine near -0.1, and overshooting one near -0.7.
-    bounce: float = 0.2
+    bounce: float = 0.35
     #: The momentum's memory follows that cosine over so many steps, and grows so much at most.
     patience: float = 20
     #: Added to a row's running square, as a part of the usual one.

@@ -12,7 +12,7 @@ from .._curvature.units import input_scales
 
 #: Later layers amplify what a hidden one changes, and nothing amplifies a head.
 #: "input" is for the projections into a recurrent or an attention layer.
-REACH = {"head": 105.0, "dense": 44.0, "state": 33.0, "input": 28.0, "embedding": 24.0}
+REACH = {"head": 90.0, "dense": 44.0, "state": 38.0, "input": 28.0, "embedding": 24.0}
 #: A sigmoid passes on less of a change than a tanh does. A GRU's reset gate then meets a tanh too.
 GATE_REACH = {"r": 3.0, "i": 1.35, "f": 1.35, "o": 1.35}
 #: The gradient of fewer rows is noisier, and gets smaller steps.
@@ -32,18 +32,35 @@ def first_gain(block: Block) -> float:
 def set_gains(trained: list[Site], _: list[Site]) -> None:
     """Give each block that has factors its ``scales``, its ``gain`` and its ``trust``."""
     # A layer's gradient has no more independent terms than the model makes predictions.
-    predictions = max((site.load for site in trained if site.is_head), default=math.inf)
-    for site in trained:
-        trust = min(1, min(site.load, predictions) / ENOUGH_ROWS) ** TRUST_POWER
+    counts = {site: _rows(site) for site in trained}
+    predictions = max((counts[site] for site in trained if site.is_head), default=math.inf)
+    for site, rows in counts.items():
+        trust = min(1, min(rows, predictions) / ENOUGH_ROWS) ** TRUST_POWER
         for block in (b for b in site.blocks if b.inputs.factor.average is not None):
             scales, gain = _scales_and_gain(block)
             gain = gain * (trust * _reach(block, site.is_head))
             if block.kind == "recurrent":
                 for own, name in zip(gain, block.names, strict=True):
                     own *= GATE_REACH.get(name[-1], 1)
+            loose = _looseness(block, rows) if site.is_head else 1
             block.scales = overwritten(block.scales, scales)
             block.gain = overwritten(block.gain, gain)
-            block.trust = overwritten(block.trust, torch.full_like(gain, trust))
+            block.trust = overwritten(block.trust, torch.full_like(gain, trust * loose**0.5))
+
+
+def _rows(site: Site) -> float:
+    """Count a step's rows, without those of a dense layer that the loss leaves out."""
+    nonzero = site.blocks[0].gradients.factor.nonzero
+    share = 1 if nonzero is None or nonzero.average is None else nonzero.average.item()
+    return max(1, site.load * share)
+
+
+def _looseness(head: Block, rows: float) -> float:
+    """Return the part of the decay that a head needs.
+
+    The loss itself holds a head's weights in place, as far as a batch has rows for each output.
+    """
+    return min(1, head.shape[1] / rows)
 
 
 def _reach(block: Block, is_head: bool) -> float:

@@ -35,7 +35,7 @@ CAPTURABLE = True
 DEFAULTS: dict[str, Schedule] = {
     "momentum": 0.84,
     "anneal_steps": 240,
-    "input_damping": 0.02,
+    "input_damping": 0.007,
     "gradient_damping": 0.1,
     "factor_decay": 0.8,
     # A prime, so that a loop which takes turns between tasks is sampled in each of them.
