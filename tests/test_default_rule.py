@@ -85,10 +85,10 @@ def test_it_follows_its_description(kernels):
             assert (scales >= 1).all()
             a = a * scales * scales[:, None]
             reach = REACH[kind] * REACH.get(name[-1], 1)
-            gain = reach * (30 / 16384) ** 0.3 / (a.trace() + 0.3 * len(a)) ** 0.5
+            gain = reach * (30 / 8192) ** 0.375 / (a.trace() + 0.3 * len(a)) ** 0.5
             change, decay = gates[name].step(grads[name], scales, a, g, rate)
             expected = before[name].clone()
-            expected[:, :-1] /= 1 + (30 / 16384) ** 0.6 * decay * (2 / 30 if kind == "head" else 1)
+            expected[:, :-1] /= 1 + (30 / 8192) ** 0.75 * decay * (2 / 30 if kind == "head" else 1)
             expected -= gain * change * scales
             moved = matrices(torch.detach)[name]
             assert_near(moved - before[name], expected - before[name], 1e-8, name)
@@ -122,7 +122,7 @@ def test_the_rows_that_count_are_the_predictions():
         optimizer.step()
         return optimizer.state[model[0].weight_ih_l0]["gain"]
 
-    torch.testing.assert_close(gain(slice(None)), 8**0.3 * gain(-1))
+    torch.testing.assert_close(gain(slice(None)), 8**0.375 * gain(-1))
 
 
 @pytest.mark.parametrize("kernels", [True, False])

@@ -16,7 +16,7 @@ REACH = {"head": 90.0, "dense": 44.0, "state": 38.0, "input": 28.0, "embedding":
 #: A sigmoid passes on less of a change than a tanh does. A GRU's reset gate then meets a tanh too.
 GATE_REACH = {"r": 3.0, "i": 1.35, "f": 1.35, "o": 1.35}
 #: The gradient of fewer rows is noisier, and gets smaller steps.
-ENOUGH_ROWS, TRUST_POWER = 16384, 0.3
+ENOUGH_ROWS, TRUST_POWER = 8192, 0.375
 FIRST_TRUST = 0.4  # Until a block has had rows.
 #: Added to each input's mean square. Without it, a model that shrinks a layer's inputs to escape
 #: the noise of its steps would only get larger steps.
