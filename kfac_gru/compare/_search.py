@@ -10,6 +10,7 @@ from ._curve import Curve
 DECAYS = (0.0, 0.01, 0.03, 0.1, 0.3, 1.0, 3.0)
 MOST_RUNS = 16
 _TENTHS, _MOST_TENTHS = 10, 15
+_COARSE_TENTHS = 3  # Up to here, a tenth is a third of the budget or more.
 _RUNG, _MOST_DESCENT = 2**0.25, 10
 _OVERFITS = 4  # Once so many of the longest runs have overfitted, a longer one would too.
 
@@ -77,9 +78,9 @@ def earliest_hit(
     overfitting. Unless the schedule is `fitted` to the budget, only the longest can add anything.
     """
     hits: list[Hit] = []
-    curves: dict[int, Curve] = {}
+    curves: dict[float, Curve] = {}
 
-    def is_enough(tenths: int) -> bool:
+    def is_enough(tenths: float) -> bool:
         budget = max(1, round(steps * tenths / _TENTHS))
         curve = curves[tenths] = run(budget)
         if reached := curve.reach(target):
@@ -95,6 +96,8 @@ def earliest_hit(
     while fitted and high - low > 1:
         middle = (low + high + 1) // 2
         low, high = (low, middle) if is_enough(middle) else (middle, high)
+    if high <= _COARSE_TENTHS:
+        is_enough(high - 0.5)
     return min(hits, key=lambda hit: hit.steps, default=None)
 
 

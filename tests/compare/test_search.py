@@ -42,8 +42,8 @@ def test_a_lucky_dip_counts_for_nothing():
     assert (curve.best, curve.reach(0.9)) == (0.9, 5)
 
 
-@pytest.mark.parametrize("needed", [*range(10, 160, 10), 999])
-def test_budgets_are_tenths_and_go_above_one(needed):
+@pytest.mark.parametrize("needed", [5, 15, 25, *range(10, 160, 10), 999])
+def test_budgets_are_tenths_or_short_halves_and_go_above_one(needed):
     hit = earliest_hit(lambda steps: ending_at(needed / steps, steps), 100, target=1.0)
     assert (hit and hit.steps) == (needed if needed <= 150 else None)
 
