@@ -80,8 +80,8 @@ class Factor:
             absolute = None if self.absolute is None else self.absolute.sums(like)
             _moments.add(square, parts, chosen, weight, self.wild, self.kernels, absolute)
             if self.nonzero is not None:
-                sizes = sum(torch.linalg.vector_norm(part, 1, (1, 2)) for part in parts)
-                rows = sizes if chosen is None else sizes[chosen]
+                sizes = torch.cat([torch.linalg.vector_norm(part, 1, 2) for part in parts], 1)
+                rows = (sizes if chosen is None else sizes[chosen]).sum(1)
                 self.nonzero.sums(like).add_(rows.count_nonzero(), alpha=weight)
         else:
             square[0].index_add_(0, parts[0], square.new_full(parts[0].shape, weight))
