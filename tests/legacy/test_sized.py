@@ -206,11 +206,15 @@ def test_default_beats_tuned_adam_at_equal_steps():
     assert loss_after(100, KFAC) < min(adam)
 
 
-def test_default_settles_on_a_noise_free_task_with_no_schedule():
-    def final_loss(build):
-        torch.manual_seed(0)
+BURSTS = pytest.mark.xfail(reason="its loss comes back in bursts: see docs/update.md", strict=True)
+
+
+@pytest.mark.parametrize("update", ["balanced", pytest.param("standard", marks=BURSTS)])
+def test_it_settles_on_a_noise_free_task_with_no_schedule(update):
+    def final_loss(rule, seed):
+        torch.manual_seed(seed)
         teacher, model = nn.Linear(8, 4), nn.Linear(8, 4)
-        optimizer, losses = build(model), []
+        optimizer, losses = KFAC(model, update=rule), []
         for _ in range(400):
             x = torch.randn(64, 8)
             losses.append(nn.functional.mse_loss(model(x), teacher(x).detach()))
@@ -219,7 +223,8 @@ def test_default_settles_on_a_noise_free_task_with_no_schedule():
             optimizer.zero_grad()
         return torch.stack(losses[-20:]).mean()
 
-    assert final_loss(KFAC) < final_loss(lambda model: KFAC(model, update="normalized")) / 10
+    for seed in range(5):
+        assert final_loss(update, seed) < final_loss("normalized", seed) / 10
 
 
 def test_balanced_travels_to_targets_that_are_far_from_zero():
