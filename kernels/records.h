@@ -66,6 +66,7 @@ struct Verdict {  // What the stages pass on for one gate.
   double fresh;  // The new gradient's share in the momentum...
   double share;  // ...and in the running squares.
   double row_share;
+  double lasting;  // The old momentum's share in the new one.
   double rms;
   double size;
   double decay;

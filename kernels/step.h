@@ -166,10 +166,12 @@ FUNCTION void settle(const Part<T>& part, const Constants& c, index_t gate) {
   T &warmth = part.warmth[gate], &age = part.age[gate], &inertia = part.inertia[gate];
   warmth = T(smaller(1, warmth + agreement * agreement + 1 / c.warm_steps));
   age += T(boldness * boldness / c.anneal_steps);
-  inertia = T(smaller(larger(0, inertia - (cosine + c.bounce) / c.patience), log(c.patience)));
+  inertia = T(smaller(larger(0, inertia - (cosine + c.bounce) / c.patience), -log(c.stale)));
+  const double slack = exp(double(inertia));
   verdict.size = smaller(1, c.first_warmth + warmth) * larger(c.least_anneal, 1 / sqrt(1.0 + age));
-  verdict.fresh = larger((1 - part.weight->momentum) / exp(double(inertia)), 1 / steps);
-  if (square < c.stale * c.stale * part.gradient_square[gate]) verdict.fresh = 1;
+  verdict.size *= smaller(1, c.patience / slack);
+  verdict.fresh = larger((1 - part.weight->momentum) / smaller(slack, c.patience), 1 / steps);
+  verdict.lasting = square < c.stale * c.stale * part.gradient_square[gate] ? 0 : 1 - verdict.fresh;
   const double size = rate * verdict.size * part.trust[gate];
   verdict.decay = c.decay * part.decay_factor * size * size;
 }
@@ -179,7 +181,8 @@ FUNCTION void look_ahead(const Part<T>& part, const Constants& c, Item item) {
   if (part.square) return;
   const Piece<T> piece(part, item);
   const Verdict verdict = part.verdict[item.gate];
-  const T clip = T(verdict.clip), fresh = T(verdict.fresh), stale = T(c.stale * verdict.rms);
+  const T clip = T(verdict.clip), fresh = T(verdict.fresh), lasting = T(verdict.lasting);
+  const T stale = T(c.stale * verdict.rms);
   const bool whole = part.weight->grad && (!part.bias || part.bias->grad);
   const Lanes<T> zero{}, one = zero + 1;
   Lanes<T> square{};
@@ -193,7 +196,7 @@ FUNCTION void look_ahead(const Part<T>& part, const Constants& c, Item item) {
     piece.spans(row, [&](const Span<T>& s) {
       each<T>(s.count, [&](auto at) {
         const Lanes<T> g = clip * at(s.grad), w = at(s.weight), scale = at(s.scales);
-        const Lanes<T> before = at(s.momentum), blend = (1 - fresh) * before + fresh * g;
+        const Lanes<T> blend = lasting * at(s.momentum) + fresh * g;
         const Lanes<T> m = g != 0 ? blend : w == 0 ? zero : absolute(scale * blend) < stale ? zero : blend;
         const Lanes<T> is_free = w == at(s.previous) ? zero : m == 0 ? zero : one;
         const Lanes<T> ahead = is_free * scale * (m + fresh * (g - m));

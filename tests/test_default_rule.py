@@ -33,9 +33,11 @@ class Gate:
         cosine = float(torch.cosine_similarity(grad.flatten(), self.mean.flatten(), 0, 1e-99))
         self.warmth = min(1, self.warmth + max(0, cosine) ** 2 + 1 / 600)
         self.age += min(1, rate / 0.01) ** 2 / 2
-        self.memory = min(20, max(1, self.memory * math.exp(-(cosine + 0.35) / 20)))
+        self.memory = min(1e4, max(1, self.memory * math.exp(-(cosine + 0.35) / 20)))
         size = rate * self.warmth * max(0.1, (1 + self.age) ** -0.5)
-        fresh, share = max(FRESH / self.memory, 1 / self.steps), 4 / min(self.steps + 3, 400)
+        size *= min(1, 20 / self.memory)
+        fresh = max(FRESH / min(20, self.memory), 1 / self.steps)
+        share = 4 / min(self.steps + 3, 400)
         self.mean = self.mean + fresh * (grad - self.mean)
         ahead = self.mean + fresh * (grad - self.mean)
         self.mean = self.mean / scales
@@ -93,7 +95,8 @@ def test_it_follows_its_description(kernels):
             moved = matrices(torch.detach)[name]
             assert_near(moved - before[name], expected - before[name], 1e-8, name)
         memories.append(gates["head"].memory)
-    assert (max(memories), memories[-1]) == (20, 1)
+    assert max(memories) > 30
+    assert memories[-1] == 1
     assert gates["head"].age > 80
 
 

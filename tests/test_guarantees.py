@@ -239,3 +239,20 @@ def test_a_table_with_no_block_is_learnt_as_well_as_by_stock_adam(rate, seed):
         return F.kl_div(table.log_softmax(1), truth, reduction="batchmean")
 
     assert excess(KFAC) < 1.02 * excess(torch.optim.Adam)
+
+
+@pytest.mark.parametrize(("seed", "kernels"), [(0, True), (1, True), (2, True), (3, False)])
+def test_with_no_noise_and_no_schedule_it_stays_at_the_answer(seed, kernels):
+    def worst_late_loss(build):
+        torch.manual_seed(seed)
+        teacher, model = nn.Linear(8, 4), nn.Linear(8, 4)
+        optimizer, losses = build(model), []
+        for x in torch.randn(1000, 64, 8):
+            optimizer.zero_grad()
+            (loss := F.mse_loss(model(x), teacher(x).detach())).backward()
+            optimizer.step()
+            losses.append(loss.item())
+        return max(losses[700:])
+
+    adam = worst_late_loss(lambda model: torch.optim.Adam(model.parameters(), 0.01))
+    assert worst_late_loss(lambda model: KFAC(model, kernels=kernels)) < adam + 1e-12  # Rounding.

@@ -57,7 +57,7 @@ class Memory:
         entries: the running count of those that have a gradient.
         warmth: what has been added to ``first_warmth``.
         age: in units of ``anneal_steps``.
-        inertia: the logarithm of how many times longer than usual the momentum's memory is.
+        inertia: the logarithm of the factor by which a fresh gradient counts for less than usual.
         row_square, row_steps: each row's running square after the roots, as a part of the usual
             one, and ``steps`` when it last had a gradient.
     """
@@ -104,13 +104,15 @@ def block_step(w: Tensor, g: Tensor, s: Memory, k: Given, c: Constants) -> tuple
     cosine = _cosine(g * k.scales, s.momentum * k.scales * active)
     rms = (s.gradient_square / s.entries.lerp_(_square(g.sign()), share)).sqrt()
 
-    # Steps warm up while gradients agree and anneal with age. Momentum lengthens while they bounce.
+    # Steps warm up while gradients agree and anneal with age. While they bounce, the momentum
+    # lengthens, and once that is spent the steps shrink.
     s.warmth.add_(moves * (cosine.relu().square() + 1 / c.warm_steps)).clamp_(max=1)
     s.age.add_(moves * (k.rate / c.base_rate).clamp(max=1) ** 2 / c.anneal_steps)
-    s.inertia.sub_(moves * (cosine + c.bounce) / c.patience).clamp_(0, math.log(c.patience))
+    s.inertia.sub_(moves * (cosine + c.bounce) / c.patience).clamp_(0, -math.log(c.stale))
     size = (c.first_warmth + s.warmth).clamp(max=1) * (1 + s.age).rsqrt().clamp(min=c.least_anneal)
-    fresh = torch.maximum((1 - k.beta) / s.inertia.exp(), 1 / s.steps)
-    fresh = fresh.where(own >= c.stale**2 * s.gradient_square, 1)
+    size = size * (c.patience / s.inertia.exp()).clamp(max=1)
+    fresh = torch.maximum((1 - k.beta) / s.inertia.exp().clamp(max=c.patience), 1 / s.steps)
+    s.momentum.mul_(~active | (own >= c.stale**2 * s.gradient_square))
 
     # Nesterov's momentum goes through the roots, but for entries that something else holds still.
     m = _unless_stale(s.momentum.lerp(g, fresh), g, w, c.stale * rms / k.scales)

@@ -206,10 +206,7 @@ def test_default_beats_tuned_adam_at_equal_steps():
     assert loss_after(100, KFAC) < min(adam)
 
 
-BURSTS = pytest.mark.xfail(reason="its loss comes back in bursts: see docs/update.md", strict=True)
-
-
-@pytest.mark.parametrize("update", ["balanced", pytest.param("standard", marks=BURSTS)])
+@pytest.mark.parametrize("update", ["balanced", "standard"])
 def test_it_settles_on_a_noise_free_task_with_no_schedule(update):
     def final_loss(rule, seed):
         torch.manual_seed(seed)
