@@ -82,7 +82,7 @@ struct Part {  // A block with its state, or a parameter that has no block.
   long long rows;     // Of each gate.
   long long columns;  // Without the bias.
   double rate_factor;
-  double decay_factor;
+  double shrinkage;
   double row_power;
 
   // For each entry.
@@ -106,7 +106,7 @@ struct Part {  // A block with its state, or a parameter that has no block.
   T* age;
   T* inertia;
   const T* gain;
-  const T* trust;
+  const T* decay;
 
   // For each column of each gate.
   const T* scales;

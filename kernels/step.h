@@ -172,8 +172,8 @@ FUNCTION void settle(const Part<T>& part, const Constants& c, index_t gate) {
   verdict.size *= smaller(1, c.patience / slack);
   verdict.fresh = larger((1 - part.weight->momentum) / smaller(slack, c.patience), 1 / steps);
   verdict.lasting = square < c.stale * c.stale * part.gradient_square[gate] ? 0 : 1 - verdict.fresh;
-  const double size = rate * verdict.size * part.trust[gate];
-  verdict.decay = c.decay * part.decay_factor * size * size;
+  const double size = rate * verdict.size;
+  verdict.decay = c.decay * part.shrinkage * part.decay[gate] * size * size;
 }
 
 template <class T>

@@ -53,7 +53,7 @@ def _of_factors(block: Block, site: Site, recipe: Recipe, step: int) -> _Numbers
         for measure, last in (("factor_age", site.folded_at), ("root_age", site.rooted_at))
         if last is not None
     }
-    for side, _, damping in dampings(block, recipe, step):
+    for side, _, damping in dampings(site, block, recipe, step):
         stack = rooted_matrices(side, recipe).cpu()
         values = torch.linalg.eigvalsh(stack) if stack.dim() == 3 else stack
         values = values[list(side.index)].clamp(min=0) + damping.cpu().unsqueeze(1)

@@ -55,6 +55,7 @@ class Gate:
 
 FIRST_SIZE, FRESH, DECAY, DAMPING_A, DAMPING_G = 0.1, 0.16, 4200, 0.007, 0.1
 REACH = {"head": 90, "R": 38, "W": 28, "r": 3, "i": 1.35}
+LOOSENESS = {"head": 2 / 30, "R": 4 / 32, "W": 3 / 32}
 
 
 @pytest.mark.parametrize("kernels", [True, False])
@@ -90,7 +91,7 @@ def test_it_follows_its_description(kernels):
             gain = reach * (30 / 8192) ** 0.375 / (a.trace() + 0.3 * len(a)) ** 0.5
             change, decay = gates[name].step(grads[name], scales, a, g, rate)
             expected = before[name].clone()
-            expected[:, :-1] /= 1 + (30 / 8192) ** 0.75 * decay * (2 / 30 if kind == "head" else 1)
+            expected[:, :-1] /= 1 + (30 / 8192) ** 0.75 * decay * LOOSENESS[kind]
             expected -= gain * change * scales
             moved = matrices(torch.detach)[name]
             assert_near(moved - before[name], expected - before[name], 1e-8, name)
@@ -137,7 +138,7 @@ def test_outputs_that_the_loss_leaves_out_do_not_count(kernels):
         predict(model[1], model[0](torch.randn(8, 5, 3))[0]).square().sum().backward()
         optimizer.step()
         recurrent, head = (optimizer.state[w] for w in (model[0].weight_ih_l0, model[1].weight))
-        return recurrent["gain"], head["trust"]
+        return recurrent["gain"], head["decay"]
 
     torch.testing.assert_close(sizes(lambda f, h: f(h)[-1]), sizes(lambda f, h: f(h[-1])))
 

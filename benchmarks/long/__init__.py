@@ -13,8 +13,11 @@ from pathlib import Path
 from kfac_gru.compare import Task
 
 from . import (
+    capitals,
     cloze,
+    codec,
     countdown,
+    declip,
     denoise,
     digits,
     endings,
@@ -43,12 +46,13 @@ OPEN = (
     *("tied", "phonemes", "digits", "stress", "cloze", "waveform"),
     *("spelling", "denoise", "spaces", "bandwidth", "keywords", "letters"),
     *("gaps", "residual", "sounds", "typos", "lengths", "sensors"),
+    *("endings", "countdown", "quantiles"),
 )
 #: Each has one trait that the ordinary tasks lack.
 SPECIAL = ("rare", "units", "teacher", "pendulum", "batch512", "epochs512", "wide", "scarce")
 #: A GRU written with `@`: plain, with weight drop, and with layer normalization.
 HANDWRITTEN = ("byhand", "weightdrop", "layernorm", "wavedrop", "wavenorm")
-SEALED = ("endings", "countdown", "quantiles")
+SEALED = ("capitals", "declip", "codec")
 #: Tasks that are there to show training with no scheduler.
 UNSCHEDULED = ("scarce",)
 
@@ -94,6 +98,9 @@ _BUILDERS: dict[str, Callable[[Path], Task]] = {
     "endings": endings.task,
     "countdown": countdown.task,
     "quantiles": quantiles.task,
+    "capitals": capitals.task,
+    "declip": declip.task,
+    "codec": codec.task,
 }
 # The search for AdamW's rate and weight decay starts here, at its best, to save it some runs.
 _STARTS = {

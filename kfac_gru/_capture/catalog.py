@@ -38,6 +38,10 @@ class Catalog:
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"placements": {}}
 
+    def site_of(self, weight: Tensor) -> Site | None:
+        """Return the site of a linear layer's weight, or of one that has been found."""
+        return self.linear.get(weight) or self.found.get(weight, (None, None))[1]
+
     def may_find(self, weight: Tensor) -> bool:
         """Tell whether a tensor is a matrix that may now get a block."""
         return self.is_open and weight in self.free and weight.dim() > 1 and weight.requires_grad

@@ -38,7 +38,10 @@ class Products:
     def __call__(self, function: Function) -> Function:
         if torch.compiler.is_compiling():
             return function
-        is_wanted = function is functional.linear or self.recorder.recipe._needs.finds
+        finds = self.recorder.recipe._needs.finds
+        if finds and function is functional.dropout:
+            return self._dropout
+        is_wanted = finds or function is functional.linear
         return partial(self._call, function) if is_wanted and function in DESCRIBERS else function
 
     @property
@@ -65,6 +68,15 @@ class Products:
         if alike and weight.grad_fn is not None and not routes(weight):
             weight.grad_fn.metadata[STANDS_FOR] = alike[-1]
         return weight
+
+    def _dropout(self, input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        """Note the weights that dropout acts on."""
+        output = functional.dropout(input, *args, **kwargs)
+        if output is not input and input.requires_grad:
+            for route in routes(input):
+                if (site := self.recorder.catalog.site_of(route.parameter)) is not None:
+                    site.drops = True
+        return output
 
     def _call(self, function: Function, *args: Any, **kwargs: Any) -> Any:
         output = function(*args, **kwargs)
@@ -99,7 +111,7 @@ class Products:
     def _use(self, route: Route, roles: Roles, product: Product, operand: Tensor) -> _Use | None:
         """Return the block of a route's parameter, which gets one now if it may."""
         catalog, weight = self.recorder.catalog, route.parameter
-        site = catalog.linear.get(weight) or catalog.found.get(weight, (None, None))[1]
+        site = catalog.site_of(weight)
         if site is None and catalog.may_find(weight):
             site = self._discover(route, _labels(route, roles, operand), roles, product.bias)
         if site is None or not site.factors.keys() >= {"a", "g"}:

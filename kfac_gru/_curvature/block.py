@@ -104,8 +104,8 @@ class Block:
     feedback: bool = False
     #: The size of each gate's update, ``[gates, 1, 1]``. It is set together with the roots.
     gain: Tensor | None = None
-    #: The root of the part of the decay that comes from the number of rows, in that shape.
-    trust: Tensor | None = None
+    #: The part of the usual decay that it gets, in that shape.
+    decay: Tensor | None = None
     #: ``[gates, 1, columns]``, if the right roots are meant for columns times these.
     scales: Tensor | None = None
 

@@ -20,6 +20,9 @@ from .units import input_scales, scaled
 
 _JOB_ELEMENTS = 2**13  # Smaller matrices of one factor, such as a depthwise layer's, go together.
 _BATCH_ELEMENTS = 2**23  # Equal jobs are stacked up to this size, to bound the workspace.
+# Dropout on a weight adds white noise to its gradient, which the inputs' root would amplify. With
+# this much damping, the root only holds back the strongest directions.
+_DROPPED_DAMPING = 30
 
 
 @dataclass(eq=False)
@@ -50,7 +53,7 @@ def refresh(
     results: dict[object, Tensor] = {}
     needs: list[tuple[Side, Tensor, list[int], int]] = []
     for site, block in ((s, block) for s in sites for block in s.blocks):
-        for side, power, damping in dampings(block, recipe, step):
+        for side, power, damping in dampings(site, block, recipe, step):
             rank = root_rank(recipe, block, side.factor, site.load)
             if keeps_forms and block.gain is not None:
                 rank = None if side.roots is None else side.rank
@@ -106,7 +109,9 @@ def rooted_matrices(side: Side, recipe: Settings) -> Tensor:
     return stack / per_matrix(level.where(level > 0, 1), stack)
 
 
-def dampings(block: Block, recipe: Settings, step: int) -> list[tuple[Side, float, Tensor]]:
+def dampings(
+    site: Site, block: Block, recipe: Settings, step: int
+) -> list[tuple[Side, float, Tensor]]:
     """Return each side that has a root, with its power and each gate's damping."""
     a, g = block.inputs, block.gradients
     if a.factor.average is None or g.factor.average is None:
@@ -116,8 +121,9 @@ def dampings(block: Block, recipe: Settings, step: int) -> list[tuple[Side, floa
         level_a, level_g = (diagonal(_without_bias(s, recipe)).mean(1) for s in (a, g))
         ratio = level_a[list(a.index)] / level_g[list(g.index)]
         pi = torch.where(ratio.isfinite() & (ratio > 0), ratio.sqrt(), pi)
+    input_damping = recipe._at("input_damping", step) + _DROPPED_DAMPING * site.is_dropped
     sides = [
-        (a, recipe.input_power, recipe._at("input_damping", step) * pi),
+        (a, recipe.input_power, input_damping * pi),
         (g, recipe.gradient_power, recipe._at("gradient_damping", step) / pi),
     ]
     return [side for side in sides if side[1]]

@@ -33,6 +33,7 @@ class Site:
         load: the rows of all ranks in the last step that had any.
         leads: whether this rank has found it to be an output layer in this step.
         is_head: whether any rank did so, in the last step that could tell.
+        drops, is_dropped: whether this rank, and any, has seen dropout act on its weight.
         is_patient: whether the rows of small calls wait for :meth:`flush`, to be summed at once.
         folded_at, rooted_at: the steps of its last statistics and roots in this process.
     """
@@ -50,6 +51,8 @@ class Site:
     load: int = 0
     leads: bool = False
     is_head: bool = False
+    drops: bool = False
+    is_dropped: bool = False
     is_patient: bool = False
     folded_at: int | None = None
     rooted_at: int | None = None

@@ -20,7 +20,8 @@ from ..kernels._memory import require_backed
 Entry = dict[str, Tensor]
 _NO_ROOT = -1
 _ROOTS = frozenset(("A_root", "G_root"))
-_ON_HOST = ("status", "shape", "is_head")
+_FLAGS = ("is_head", "is_dropped")
+_ON_HOST = ("status", "shape", *_FLAGS)
 _NOTHING = torch.tensor([True, 0, False, _NO_ROOT, _NO_ROOT], device="cpu")  # A new "status".
 
 
@@ -45,9 +46,9 @@ def curvature_shapes(block: Block, recipe: Recipe) -> Shapes:
             sizes[0] = 0 if side.roots is None else side.roots.shape[1]
         shapes[f"{letter}_root"] = (root_count(side, recipe), *sizes)
     if recipe._needs.equilibrated:
-        shapes["scales"], shapes["trust"] = (block.shape[0], 1, block.shape[2]), shapes["gain"]
+        shapes["scales"], shapes["decay"] = (block.shape[0], 1, block.shape[2]), shapes["gain"]
     if recipe._needs.orderless:
-        shapes["is_head"] = ()
+        shapes |= dict.fromkeys(_FLAGS, ())
     return shapes
 
 
@@ -56,8 +57,8 @@ def curvature_entry(site: Site, block: Block) -> Entry:
     ranks = [_NO_ROOT if side.roots is None else side.rank for side in _sides(block).values()]
     status = [site.pending, site.load, block.gain is not None, *ranks]
     found = {"status": torch.tensor(status, device="cpu"), "gain": block.gain}
-    found |= {"scales": block.scales, "trust": block.trust}
-    found |= {"is_head": torch.tensor(int(site.is_head), device="cpu")}
+    found |= {"scales": block.scales, "decay": block.decay}
+    found |= {name: torch.tensor(int(getattr(site, name)), device="cpu") for name in _FLAGS}
     found |= {f"{letter}_root": side.roots for letter, side in _sides(block).items()}
     for name, factor in _moments(block).items():
         found[name], found[f"{name}_seen"] = factor.average, factor.seen
@@ -195,7 +196,8 @@ def _dtype(name: str, parameter: Tensor) -> torch.dtype:
 def read(plan: Plan, state: State) -> None:
     """Make the curvature of ``plan`` that of ``state``. A block with none starts anew."""
     for site in plan.sites:
-        site.pending, site.load, site.is_head = True, 0, False
+        site.pending, site.load = True, 0
+        site.is_head = site.drops = site.is_dropped = False
         site.folded_at = site.rooted_at = None
         for factor in site.moments:
             factor.average = factor.seen = None
@@ -204,8 +206,9 @@ def read(plan: Plan, state: State) -> None:
             pending, load, gained, *ranks = entry.get("status", _NOTHING).tolist()
             block.gain = entry["gain"] if gained else None
             block.scales = entry.get("scales") if gained else None
-            block.trust = entry.get("trust") if gained else None
+            block.decay = entry.get("decay") if gained else None
             site.is_head |= bool(entry.get("is_head", False))
+            site.is_dropped |= bool(entry.get("is_dropped", False))
             for (letter, side), rank in zip(_sides(block).items(), ranks, strict=True):
                 side.roots = None if rank == _NO_ROOT else entry[f"{letter}_root"]
                 side.rank = max(rank, 0)

@@ -12,11 +12,13 @@ from .._curvature.units import input_scales
 
 #: Later layers amplify what a hidden one changes, and nothing amplifies a head.
 #: "input" is for the projections into a recurrent or an attention layer.
-REACH = {"head": 90.0, "dense": 44.0, "state": 38.0, "input": 28.0, "embedding": 24.0}
+REACH = {"head": 90.0, "dense": 60.0, "state": 38.0, "input": 28.0, "embedding": 24.0}
 #: A sigmoid passes on less of a change than a tanh does. A GRU's reset gate then meets a tanh too.
 GATE_REACH = {"r": 3.0, "i": 1.35, "f": 1.35, "o": 1.35}
 #: The gradient of fewer rows is noisier, and gets smaller steps.
 ENOUGH_ROWS, TRUST_POWER = 8192, 0.375
+#: A layer with fewer inputs decays less.
+ENOUGH_INPUTS = 32
 FIRST_TRUST = 0.4  # Until a block has had rows.
 #: Added to each input's mean square. Without it, a model that shrinks a layer's inputs to escape
 #: the noise of its steps would only get larger steps.
@@ -30,7 +32,7 @@ def first_gain(block: Block) -> float:
 
 
 def set_gains(trained: list[Site], _: list[Site]) -> None:
-    """Give each block that has factors its ``scales``, its ``gain`` and its ``trust``."""
+    """Give each block that has factors its ``scales``, its ``gain`` and its ``decay``."""
     # A layer's gradient has no more independent terms than the model makes predictions.
     counts = {site: _rows(site) for site in trained}
     predictions = max((counts[site] for site in trained if site.is_head), default=math.inf)
@@ -42,10 +44,10 @@ def set_gains(trained: list[Site], _: list[Site]) -> None:
             if block.kind == "recurrent":
                 for own, name in zip(gain, block.names, strict=True):
                     own *= GATE_REACH.get(name[-1], 1)
-            loose = _looseness(block, rows) if site.is_head else 1
+            loose = _looseness(block, site.is_head, rows)
             block.scales = overwritten(block.scales, scales)
             block.gain = overwritten(block.gain, gain)
-            block.trust = overwritten(block.trust, torch.full_like(gain, trust * loose**0.5))
+            block.decay = overwritten(block.decay, torch.full_like(gain, trust**2 * loose))
 
 
 def _rows(site: Site) -> float:
@@ -55,12 +57,15 @@ def _rows(site: Site) -> float:
     return max(1, site.load * share)
 
 
-def _looseness(head: Block, rows: float) -> float:
-    """Return the part of the decay that a head needs.
+def _looseness(block: Block, is_head: bool, rows: float) -> float:
+    """Return the part of the decay that a block needs, since the loss itself holds the rest.
 
-    The loss itself holds a head's weights in place, as far as a batch has rows for each output.
+    It holds a head as far as a batch has rows for each output, and a layer that has few inputs.
     """
-    return min(1, head.shape[1] / rows)
+    _, outputs, inputs = block.arrangement.shape
+    if block.kind == "embedding":
+        return 1
+    return min(1, outputs / rows if is_head else inputs / ENOUGH_INPUTS)
 
 
 def _reach(block: Block, is_head: bool) -> float:

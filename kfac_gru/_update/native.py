@@ -88,7 +88,7 @@ def _fields(part: Part) -> Fields:
     fields |= {"rate_factor": part.rate_factor, **part.saved[0]}
     if part.block is not None:
         fields |= part.sizes()
-        fields |= {"row_power": part.row_power, "decay_factor": part.decay_factor}
+        fields |= {"row_power": part.row_power, "shrinkage": part.shrinkage}
         fields |= {f"bias_{n}": tensor for saved in part.saved[1:] for n, tensor in saved.items()}
     return fields
 

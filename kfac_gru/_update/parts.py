@@ -49,7 +49,7 @@ class Part:
     Attributes:
         saved: the state of each of ``parameters``.
         rate_factor: multiplies its steps.
-        decay_factor: multiplies its decay.
+        shrinkage: multiplies its decay.
         row_power: that of the left root.
         is_sparse: whether its gradients name their rows.
     """
@@ -58,7 +58,7 @@ class Part:
     parameters: list[Tensor]
     saved: list[dict[str, Tensor]]
     rate_factor: float
-    decay_factor: float = 0.0
+    shrinkage: float = 0.0
     row_power: float = 0.0
     is_sparse: bool = False
 
@@ -95,16 +95,16 @@ class Part:
         return [self.block.arrangement.view(self.weight), *self.parameters[1:]]
 
     def sizes(self) -> dict[str, Tensor]:
-        """Return the block's scales, gain and trust, or what stands in until it has had rows."""
+        """Return the block's scales, gain and decay, or what stands in until it has had rows."""
         block, like = self.block, self.like
         assert block is not None
-        if block.scales is None or block.gain is None or block.trust is None:
+        if block.scales is None or block.gain is None or block.decay is None:
             scales = like.new_ones(len(like), 1, block.shape[2])
-            gain, trust = (torch.full_like(like, n) for n in (first_gain(block), FIRST_TRUST))
+            gain, decay = (torch.full_like(like, n) for n in (first_gain(block), FIRST_TRUST**2))
         else:
-            scales, gain, trust = (own.to(like) for own in (block.scales, block.gain, block.trust))
-            block.scales, block.gain, block.trust = scales, gain, trust
-        return {"scales": scales, "gain": gain, "trust": trust}
+            scales, gain, decay = (own.to(like) for own in (block.scales, block.gain, block.decay))
+            block.scales, block.gain, block.decay = scales, gain, decay
+        return {"scales": scales, "gain": gain, "decay": decay}
 
     def inputs(self, step: Step) -> list[Input]:
         """Return each parameter's gradient and group.

@@ -63,7 +63,7 @@ def _step_whole(part: Part, inputs: list[Input], step: Step, c: Constants) -> No
         given = Given(
             sizes["scales"],
             sizes["gain"],
-            decay=sizes["trust"] ** 2 * part.decay_factor,
+            decay=sizes["decay"] * part.shrinkage,
             whiten=lambda m: block.precondition(
                 m, step.recipe.precondition_bias, not block.goes_by_rows
             ),
