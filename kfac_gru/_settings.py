@@ -46,6 +46,8 @@ class Needs:
         orderless: nothing may depend on the order of a model's attributes.
         finds: a weight gets a block for how it is used, whatever module holds it.
         widest_left: a wider left side is diagonal, unless ``max_dense`` is set.
+        whole_rows: a wide side has a whole root only with so many rows for each unit of its width.
+        sound_rows: an ``A`` that averages fewer rows for each input is damped more.
         compact: the state holds a root at its rank, and none that a side does not have.
         wild_row: an input row this many times as long as the median one is an outlier.
         knee: the root of an eigenvalue ``λ`` is that of ``λ (1 + λ / knee)``.
@@ -58,6 +60,8 @@ class Needs:
     finds = False
     compact = False
     widest_left = math.inf
+    whole_rows = 4
+    sound_rows = 0
     wild_row: float | None = None
     knee: float | None = None
 

@@ -37,24 +37,24 @@ class Gate:
         size = rate * self.warmth * max(0.1, (1 + self.age) ** -0.5)
         size *= min(1, 20 / self.memory)
         fresh = max(FRESH / min(20, self.memory), 1 / self.steps)
-        share = 4 / min(self.steps + 3, 400)
+        share = 6 / min(self.steps + 5, 600)
         self.mean = self.mean + fresh * (grad - self.mean)
         ahead = self.mean + fresh * (grad - self.mean)
         self.mean = self.mean / scales
-        whitened = whitener(g, DAMPING_G) @ ahead @ whitener(a, DAMPING_A)
+        whitened = whitener(g, DAMPING_G, KNEE) @ ahead @ whitener(a, DAMPING_A, KNEE)
         self.gradient += share * (float(grad.square().sum()) - self.gradient)
         self.before += share * (float(ahead.square().sum()) - self.before)
         self.after += share * (float(whitened.square().sum()) - self.after)
         relative = whitened.square().sum(1, keepdim=True) / (self.after / len(grad))
-        self.rows = self.rows + 4 / (self.steps + 3) * (relative - self.rows)
+        self.rows = self.rows + 6 / (self.steps + 5) * (relative - self.rows)
         stretch = (min(self.before, FRESH * self.gradient) / self.after / (self.rows + 0.01)) ** 0.5
         rms = (self.gradient / grad.numel()) ** 0.5
         decay = DECAY * size**2 * min(fresh, float(ahead.square().sum()) / self.gradient)
         return size * stretch * whitened / rms, decay
 
 
-FIRST_SIZE, FRESH, DECAY, DAMPING_A, DAMPING_G = 0.1, 0.16, 4200, 0.007, 0.1
-REACH = {"head": 90, "R": 38, "W": 28, "r": 3, "i": 1.35}
+FIRST_SIZE, FRESH, DECAY, DAMPING_A, DAMPING_G, KNEE = 0.1, 0.16, 4200, 0.004, 0.05, 2.5
+REACH = {"head": 90, "R": 38, "W": 28, "r": 3, "i": 1.6}
 LOOSENESS = {"head": 2 / 30, "R": 4 / 32, "W": 3 / 32}
 
 
@@ -115,6 +115,25 @@ def test_noise_alone_brings_full_steps_only_slowly():
 
     assert warmth(0) < 0.2
     assert warmth(1) == 1
+
+
+def test_directions_that_few_rows_have_not_shown_are_not_amplified():
+    def largest_root(rows):
+        torch.manual_seed(0)
+        layer = nn.Linear(64, 2, bias=False)
+        optimizer = KFAC(layer)
+        for _ in range(5):
+            layer(torch.randn(rows, 64) * (torch.arange(64) < 32)).sum().backward()
+            optimizer.step()
+            optimizer.zero_grad()
+        values = torch.linalg.eigvalsh(optimizer.state[layer.weight]["A_root"][0])
+        return float(values.max())
+
+    def root(damping):
+        return (damping * (1 + damping / KNEE)) ** -0.5
+
+    assert largest_root(64) == pytest.approx(root(DAMPING_A), rel=1e-2)
+    assert largest_root(2) == pytest.approx(root(DAMPING_A + 1 - 2 * 1.65 / 0.35 / 128), rel=1e-2)
 
 
 def test_the_rows_that_count_are_the_predictions():
@@ -195,7 +214,7 @@ def test_gates_that_share_a_wide_matrix_get_like_steps(kernels):
 
 
 def test_weights_that_follow_noise_stay_bounded():
-    def spread(shrinkage):
+    def largest_root(shrinkage):
         torch.manual_seed(0)
         layer = nn.Linear(4, 4)
         optimizer = KFAC(layer, 1.0, shrinkage=shrinkage, anneal_steps=None)
@@ -205,7 +224,7 @@ def test_weights_that_follow_noise_stay_bounded():
             optimizer.zero_grad()
         return layer.weight.std()
 
-    assert spread(1) < spread(0) / 2
+    assert largest_root(1) < largest_root(0) / 2
 
 
 @pytest.mark.parametrize("rate", [1e-3, 3e-4])

@@ -44,7 +44,7 @@ def root_rank(recipe: Settings, block: Block, factor: Factor, rows: int) -> int 
         return 0
     if block.kind == "embedding" and width > _SMALL / 2 and len(block.weight) > 2 * rows:
         return _LEAST_RANK
-    if width <= max(_SMALL, rows / 2):
+    if width <= max(_SMALL, rows / recipe._needs.whole_rows):
         return 0
     if factor is block.sides[0].factor and recipe._needs.spares_left_root(rows, width):
         return None

@@ -20,8 +20,8 @@ from .units import input_scales, scaled
 
 _JOB_ELEMENTS = 2**13  # Smaller matrices of one factor, such as a depthwise layer's, go together.
 _BATCH_ELEMENTS = 2**23  # Equal jobs are stacked up to this size, to bound the workspace.
-# Dropout on a weight adds white noise to its gradient, which the inputs' root would amplify. With
-# this much damping, the root only holds back the strongest directions.
+# Dropout on a weight adds white noise to its gradient, which the roots would amplify. With this
+# much damping, they only hold back the strongest directions.
 _DROPPED_DAMPING = 30
 
 
@@ -121,12 +121,23 @@ def dampings(
         level_a, level_g = (diagonal(_without_bias(s, recipe)).mean(1) for s in (a, g))
         ratio = level_a[list(a.index)] / level_g[list(g.index)]
         pi = torch.where(ratio.isfinite() & (ratio > 0), ratio.sqrt(), pi)
-    input_damping = recipe._at("input_damping", step) + _DROPPED_DAMPING * site.is_dropped
+    more = _DROPPED_DAMPING * site.is_dropped
+    unseen = _unseen(a, site.load, recipe)
     sides = [
-        (a, recipe.input_power, input_damping * pi),
-        (g, recipe.gradient_power, recipe._at("gradient_damping", step) / pi),
+        (a, recipe.input_power, recipe._at("input_damping", step) * pi + more + unseen),
+        (g, recipe.gradient_power, recipe._at("gradient_damping", step) / pi + more),
     ]
     return [side for side in sides if side[1]]
+
+
+def _unseen(side: Side, rows: int, recipe: Settings) -> float:
+    """Return how far a dense average falls short of the rows that it needs, from 0 to 1.
+
+    Its small eigenvalues are then only directions that no row has happened to show.
+    """
+    needed = recipe._needs.sound_rows * side.factor.shape[1] * (len(side.factor.shape) == 3)
+    needed *= (1 - recipe.factor_decay) / (1 + recipe.factor_decay)  # In each step of the average.
+    return 1 - rows / needed if rows < needed else 0
 
 
 def _run(jobs: list[_Job], recipe: Settings, group: Communicator, placement: str) -> None:

@@ -16,7 +16,7 @@ class Constants(NamedTuple):
     #: Steps that the running squares remember: long against the gaps between rare events.
     memory: float = 100
     #: A young run remembers one step in so many, or its first large gradients would stall it.
-    haste: float = 4
+    haste: float = 6
     #: A gradient is clipped at this many times its running norm, which no rare event reaches.
     spike: float = 20
     #: The default ``lr``. A lower rate anneals and decays less, by the square of the ratio.

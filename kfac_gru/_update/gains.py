@@ -14,7 +14,9 @@ from .._curvature.units import input_scales
 #: "input" is for the projections into a recurrent or an attention layer.
 REACH = {"head": 90.0, "dense": 60.0, "state": 38.0, "input": 28.0, "embedding": 24.0}
 #: A sigmoid passes on less of a change than a tanh does. A GRU's reset gate then meets a tanh too.
-GATE_REACH = {"r": 3.0, "i": 1.35, "f": 1.35, "o": 1.35}
+GATE_REACH = {"r": 3.0, "i": 1.6, "f": 1.6, "o": 1.6}
+#: Under dropout a weight's roots are nearly flat, so a step of one length moves the outputs more.
+DROPPED_REACH = 0.6
 #: The gradient of fewer rows is noisier, and gets smaller steps.
 ENOUGH_ROWS, TRUST_POWER = 8192, 0.375
 #: A layer with fewer inputs decays less.
@@ -41,13 +43,14 @@ def set_gains(trained: list[Site], _: list[Site]) -> None:
         for block in (b for b in site.blocks if b.inputs.factor.average is not None):
             scales, gain = _scales_and_gain(block)
             gain = gain * (trust * _reach(block, site.is_head))
+            gain *= DROPPED_REACH if site.is_dropped else 1
             if block.kind == "recurrent":
                 for own, name in zip(gain, block.names, strict=True):
                     own *= GATE_REACH.get(name[-1], 1)
-            loose = _looseness(block, site.is_head, rows)
             block.scales = overwritten(block.scales, scales)
             block.gain = overwritten(block.gain, gain)
-            block.decay = overwritten(block.decay, torch.full_like(gain, trust**2 * loose))
+            loose = _looseness(block, site.is_head, rows)
+            block.decay = overwritten(block.decay, torch.full_like(gain, trust**2) * loose)
 
 
 def _rows(site: Site) -> float:
@@ -57,15 +60,19 @@ def _rows(site: Site) -> float:
     return max(1, site.load * share)
 
 
-def _looseness(block: Block, is_head: bool, rows: float) -> float:
+def _looseness(block: Block, is_head: bool, rows: float) -> Tensor | float:
     """Return the part of the decay that a block needs, since the loss itself holds the rest.
 
     It holds a head as far as a batch has rows for each output, and a layer that has few inputs.
+    A large input counts as many, since it is the decay that brings its weights down to size.
     """
     _, outputs, inputs = block.arrangement.shape
-    if block.kind == "embedding":
+    if block.kind == "embedding" or block.scales is None:
         return 1
-    return min(1, outputs / rows if is_head else inputs / ENOUGH_INPUTS)
+    if is_head:
+        return min(1, outputs / rows)
+    sizes = 1 / block.scales[..., :inputs].clamp(max=1)
+    return (sizes.sum(2, keepdim=True) / ENOUGH_INPUTS).clamp(max=1)
 
 
 def _reach(block: Block, is_head: bool) -> float:

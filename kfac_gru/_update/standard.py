@@ -18,7 +18,8 @@ from .rule import State, Step, at_norms_of
 
 class StandardNeeds(Needs):
     relative = frugal = equilibrated = orderless = finds = compact = True
-    wild_row, knee, widest_left = 20.0, 1.5, 1024
+    wild_row, knee, widest_left = 20.0, 2.5, 1024
+    whole_rows = sound_rows = 2
 
     def serves(self, weight: str) -> bool:
         return True
@@ -35,9 +36,9 @@ CAPTURABLE = True
 DEFAULTS: dict[str, Schedule] = {
     "momentum": 0.84,
     "anneal_steps": 240,
-    "input_damping": 0.007,
-    "gradient_damping": 0.1,
-    "factor_decay": 0.8,
+    "input_damping": 0.004,
+    "gradient_damping": 0.05,
+    "factor_decay": 0.65,
     # A prime, so that a loop which takes turns between tasks is sampled in each of them.
     "factor_interval": Ramp(1, 47, 300),
     "inverse_interval": Ramp(1, 141, 441),  # Unless stretched, roots then meet new statistics.

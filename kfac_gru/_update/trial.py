@@ -37,9 +37,7 @@ def _trial(like: Tensor, native: bool) -> Tensor:
     work = like.new_zeros(_SHAPE)
     block = {"gates": _GATES, "rows": _ROWS, "columns": _COLUMNS, "gate_stride": work.stride(0)}
     layouts = [
-        Layout(
-            [weight], {**state, **block, "rate_factor": 1, "shrinkage": 0.01, "row_power": 0.5}
-        ),
+        Layout([weight], {**state, **block, "rate_factor": 1, "shrinkage": 0.01, "row_power": 0.5}),
         Layout([lone], {**adam, "gates": 1, "rows": 3, "columns": 5, "rate_factor": 1}),
     ]
     layouts[0].fields |= {

@@ -15,9 +15,9 @@ from ..cases import assert_near
 balanced = partial(KFAC, update="balanced")
 
 
-def whitener(factor, damping):
+def whitener(factor, damping, knee=1.5):
     matrix = factor / factor.diag().mean() + damping * torch.eye(len(factor), dtype=factor.dtype)
-    matrix = matrix + matrix @ matrix / 1.5
+    matrix = matrix + matrix @ matrix / knee
     return torch.from_numpy(scipy.linalg.inv(scipy.linalg.sqrtm(matrix.numpy())))
 
 
