@@ -10,6 +10,7 @@ from unittest.mock import patch
 import torch
 
 from kfac_gru import KFAC
+from kfac_gru._curvature import refresh
 from kfac_gru._update import gains, standard
 from kfac_gru._update.equation import Constants
 from kfac_gru._update.parts import Part, divide
@@ -20,6 +21,7 @@ from .long import UNSCHEDULED, load
 
 STEPS = {"tagger": 600, "stress": 550, "waveform": 700, "pendulum": 600, "batch512": 135}
 STEPS |= {"finetune": 110, "teacher": 1500, "scarce": 1500}
+DROPPED_STEPS = {"wavedrop": 1000, "weightdrop": 600}
 
 
 def constants(**changes: float) -> Any:
@@ -34,10 +36,11 @@ def uneven_parts(*arguments: Any) -> list[Part]:
 
 _ALIKE = dict.fromkeys(gains.REACH, gains.REACH["dense"])
 #: For each term, the settings and the patches that take it out.
-WITHOUT: dict[str, tuple[dict[str, Any], list[Any]]] = {
+Terms = dict[str, tuple[dict[str, Any], list[Any]]]
+WITHOUT: Terms = {
     "Nothing": ({}, []),
     "The decay": ({"shrinkage": 0}, []),
-    "A head's weaker decay": ({}, [patch.object(gains, "_looseness", lambda *_: 1)]),
+    "Looseness": ({}, [patch.object(gains, "_looseness", lambda *_: 1)]),
     "Annealing": ({"anneal_steps": None}, []),
     "The warm-up": ({}, [constants(first_warmth=1)]),
     "Even rows": ({}, [patch.object(standard, "divide", uneven_parts)]),
@@ -50,20 +53,30 @@ WITHOUT: dict[str, tuple[dict[str, Any], list[Any]]] = {
     ),
     "The steeper roots": ({}, [patch.object(standard.StandardNeeds, "knee", None)]),
 }
+WITHOUT_DROPPED: Terms = {
+    "Nothing": ({}, []),
+    "The flat roots": ({}, [patch.object(refresh, "_DROPPED_DAMPING", 0)]),
+    "The shorter reach": ({}, [patch.object(gains, "DROPPED_REACH", 1)]),
+}
 
 
-def last_loss(task: Task, build: Build) -> float:
+def last_loss(task: Task, build: Build, steps: int) -> float:
     conditions = Conditions("constant" if task.name in UNSCHEDULED else "linear")
-    return train(task, build, conditions, steps=STEPS[task.name], evaluations=1).best
+    return train(task, build, conditions, steps=steps, evaluations=1).best
 
 
-if __name__ == "__main__":
-    torch.set_num_threads(1)
-    tasks = [load(name, sys.argv[1]) for name in sys.argv[2:] or STEPS]
-    for term, (settings, patches) in WITHOUT.items():
+def print_table(terms: Terms, steps: dict[str, int], data: str, chosen: list[str]) -> None:
+    tasks = [load(name, data) for name in steps if name in (chosen or steps)]
+    for term, (settings, patches) in terms.items() if tasks else ():
         with ExitStack() as stack:
             for own in patches:
                 stack.enter_context(own)
             build = partial(KFAC, **settings)
-            losses = [last_loss(task, build) for task in tasks]
+            losses = [last_loss(task, build, steps[task.name]) for task in tasks]
         print(f"| {term} | {' | '.join(f'{loss:.4g}' for loss in losses)} |", flush=True)
+
+
+if __name__ == "__main__":
+    torch.set_num_threads(1)
+    print_table(WITHOUT, STEPS, sys.argv[1], sys.argv[2:])
+    print_table(WITHOUT_DROPPED, DROPPED_STEPS, sys.argv[1], sys.argv[2:])

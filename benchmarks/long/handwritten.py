@@ -1,7 +1,6 @@
 """The tasks "characters" and "waveform", with a GRU that is written by hand."""
 
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 
 import torch
@@ -16,24 +15,20 @@ from .waveform import FRAME, HIDDEN
 
 
 class Handwritten(nn.Module):
-    """Drops its recurrent weights at the rate `drop`, and with `norm` normalizes both products."""
+    """Reads what `first` gives, which is `width` wide.
+
+    Drops its recurrent weights at the rate `drop`, and with `norm` normalizes both products.
+    """
 
     def __init__(
-        self,
-        drop: float,
-        norm: bool,
-        first: type,
-        inputs: int,
-        width: int,
-        hidden: int,
-        outputs: int,
+        self, first: nn.Module, width: int, hidden: int, outputs: int, *, drop: float, norm: bool
     ) -> None:
         super().__init__()
 
         def uniform(*shape: int) -> nn.Parameter:
             return nn.Parameter(torch.empty(shape).uniform_(-(hidden**-0.5), hidden**-0.5))
 
-        self.first, self.head = first(inputs, width), nn.Linear(hidden, outputs)
+        self.first, self.head = first, nn.Linear(hidden, outputs)
         self.w, self.r = uniform(width, 3 * hidden), uniform(hidden, 3 * hidden)
         self.bias_w, self.bias_r, self.drop = uniform(3 * hidden), uniform(3 * hidden), drop
         kind = nn.LayerNorm if norm else nn.Identity
@@ -53,12 +48,16 @@ class Handwritten(nn.Module):
 
 
 def characters(name: str, data: Path, drop: float = 0.0, norm: bool = False) -> Task:
-    model = partial(Handwritten, drop, norm, nn.Embedding, LETTERS, 32, 128, LETTERS)
+    def model() -> nn.Module:
+        return Handwritten(nn.Embedding(LETTERS, 32), 32, 128, LETTERS, drop=drop, norm=norm)
+
     return next_symbol(name, model, shakespeare(data), batch=32, length=40)
 
 
 def speech(name: str, data: Path, drop: float = 0.0, norm: bool = False) -> Task:
-    # The norm of a product with no bias would hide the loudness, so a linear layer comes first.
-    first, width = (nn.Linear, 16) if norm else (nn.Identity, FRAME)
-    model = partial(Handwritten, drop, norm, first, FRAME, width, HIDDEN, 2 * FRAME)
+    def model() -> nn.Module:
+        # The norm of a product with no bias would hide the loudness, so a linear layer comes first.
+        first, width = (nn.Linear(FRAME, 16), 16) if norm else (nn.Identity(), FRAME)
+        return Handwritten(first, width, HIDDEN, 2 * FRAME, drop=drop, norm=norm)
+
     return replace(waveform.task(data), name=name, model=model)
