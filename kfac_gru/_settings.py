@@ -61,7 +61,7 @@ class Needs:
     compact = False
     widest_left = math.inf
     whole_rows = 4
-    sound_rows = 0
+    sound_rows: float = 0
     wild_row: float | None = None
     knee: float | None = None
 
