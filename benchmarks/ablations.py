@@ -77,6 +77,8 @@ def print_table(terms: Terms, steps: dict[str, int], data: str, chosen: list[str
 
 
 if __name__ == "__main__":
+    if unknown := set(sys.argv[2:]) - {*STEPS, *DROPPED_STEPS}:
+        sys.exit(f"no ablation on {sorted(unknown)}; choose from {[*STEPS, *DROPPED_STEPS]}")
     torch.set_num_threads(1)
     print_table(WITHOUT, STEPS, sys.argv[1], sys.argv[2:])
     print_table(WITHOUT_DROPPED, DROPPED_STEPS, sys.argv[1], sys.argv[2:])

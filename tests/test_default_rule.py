@@ -214,7 +214,7 @@ def test_gates_that_share_a_wide_matrix_get_like_steps(kernels):
 
 
 def test_weights_that_follow_noise_stay_bounded():
-    def largest_root(shrinkage):
+    def spread(shrinkage):
         torch.manual_seed(0)
         layer = nn.Linear(4, 4)
         optimizer = KFAC(layer, 1.0, shrinkage=shrinkage, anneal_steps=None)
@@ -224,7 +224,7 @@ def test_weights_that_follow_noise_stay_bounded():
             optimizer.zero_grad()
         return layer.weight.std()
 
-    assert largest_root(1) < largest_root(0) / 2
+    assert spread(1) < spread(0) / 2
 
 
 @pytest.mark.parametrize("rate", [1e-3, 3e-4])

@@ -135,7 +135,9 @@ def _unseen(side: Side, rows: int, recipe: Settings) -> float:
 
     Its small eigenvalues are then only directions that no row has happened to show.
     """
-    needed = recipe._needs.sound_rows * side.factor.shape[1] * (len(side.factor.shape) == 3)
+    if len(side.factor.shape) == 2:
+        return 0
+    needed = recipe._needs.sound_rows * side.factor.shape[1]
     needed *= (1 - recipe.factor_decay) / (1 + recipe.factor_decay)  # In each step of the average.
     return 1 - rows / needed if rows < needed else 0
 

@@ -49,7 +49,7 @@ def set_gains(trained: list[Site], _: list[Site]) -> None:
                     own *= GATE_REACH.get(name[-1], 1)
             block.scales = overwritten(block.scales, scales)
             block.gain = overwritten(block.gain, gain)
-            loose = _looseness(block, site.is_head, rows)
+            loose = _looseness(block, scales, site.is_head, rows)
             block.decay = overwritten(block.decay, torch.full_like(gain, trust**2) * loose)
 
 
@@ -60,18 +60,18 @@ def _rows(site: Site) -> float:
     return max(1, site.load * share)
 
 
-def _looseness(block: Block, is_head: bool, rows: float) -> Tensor | float:
+def _looseness(block: Block, scales: Tensor, is_head: bool, rows: float) -> Tensor | float:
     """Return the part of the decay that a block needs, since the loss itself holds the rest.
 
     It holds a head as far as a batch has rows for each output, and a layer that has few inputs.
     A large input counts as many, since it is the decay that brings its weights down to size.
     """
     _, outputs, inputs = block.arrangement.shape
-    if block.kind == "embedding" or block.scales is None:
+    if block.kind == "embedding":
         return 1
     if is_head:
         return min(1, outputs / rows)
-    sizes = 1 / block.scales[..., :inputs].clamp(max=1)
+    sizes = 1 / scales[..., :inputs].clamp(max=1)
     return (sizes.sum(2, keepdim=True) / ENOUGH_INPUTS).clamp(max=1)
 
 
