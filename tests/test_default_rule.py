@@ -101,6 +101,21 @@ def test_it_follows_its_description(kernels):
     assert gates["head"].age > 80
 
 
+@pytest.mark.parametrize("kernels", [True, False])
+def test_endless_overshooting_shrinks_the_steps_but_never_stops_them(kernels):
+    layer, x = nn.Linear(3, 2, bias=False).double(), torch.randn(8, 3).double()
+    optimizer, sizes = KFAC(layer, anneal_steps=None, shrinkage=0, kernels=kernels), []
+    for step in range(600):
+        before = layer.weight.detach().clone()
+        layer(x).backward(x[:, :2] * (-1) ** step)
+        optimizer.step()
+        optimizer.zero_grad()
+        sizes.append(float((layer.weight.detach() - before).norm()))
+    assert float(optimizer.state[layer.weight]["inertia"].exp()) == pytest.approx(1e4)
+    assert sizes[-1] == pytest.approx(sizes[-101], rel=0.01)
+    assert 0 < sizes[-1] < sizes[69] / 500
+
+
 def test_noise_alone_brings_full_steps_only_slowly():
     def warmth(signal):
         layer = nn.Linear(20, 20)

@@ -459,6 +459,22 @@ def blocks_that_only_some_ranks_find():
     assert "mix" in optimizer.factors()
 
 
+def a_weight_that_only_one_rank_drops():
+    class Own(Model):
+        def __init__(self):
+            super().__init__()
+            self.mix = nn.Parameter(torch.eye(4) + 0.1)
+
+        def forward(self, words):
+            mix = nn.functional.dropout(self.mix, 0.5, training=RANK == 1)
+            return self.head(self.norm(self.gru(self.embed(words) @ mix)[0]))
+
+    model, optimizer = build(Own)
+    loops.run(model, optimizer, STEPS, shard)
+    assert_replicas_identical(model.parameters())
+    assert optimizer.state[getattr(model, "module", model).mix]["is_dropped"]
+
+
 def a_head_for_each_rank():
     for share in (False, True):
         torch.manual_seed(RANK)

@@ -23,6 +23,7 @@ SHARED = [
     "gradients_averaged_by_hand",
     "low_rank_roots_are_shared",
     "blocks_that_only_some_ranks_find",
+    "a_weight_that_only_one_rank_drops",
     "a_head_for_each_rank",
     "diagnostics_on_one_rank",
 ]
