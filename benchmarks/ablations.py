@@ -34,7 +34,7 @@ def uneven_parts(*arguments: Any) -> list[Part]:
     return [p if p.block and p.block.goes_by_rows else replace(p, row_power=0) for p in parts]
 
 
-_ALIKE = dict.fromkeys(gains.REACH, gains.REACH["dense"])
+_ALIKE = dict.fromkeys(gains.REACH, gains.REACH["hidden"])
 #: For each term, the settings and the patches that take it out.
 Terms = dict[str, tuple[dict[str, Any], list[Any]]]
 WITHOUT: Terms = {

@@ -177,6 +177,27 @@ def test_outputs_that_the_loss_leaves_out_do_not_count(kernels):
     torch.testing.assert_close(sizes(lambda f, h: f(h)[-1]), sizes(lambda f, h: f(h[-1])))
 
 
+@pytest.mark.parametrize("compiled", [False, True])
+def test_a_layer_in_a_loop_reaches_further_but_accumulation_is_no_loop(compiled):
+    def gain(calls, passes):
+        torch.manual_seed(0)
+        model = nn.ModuleList([nn.Linear(3, 4), nn.Linear(4, 2)])
+        optimizer = KFAC(model)
+
+        def loss(x):
+            return model[1](torch.cat([model[0](own) for own in x.chunk(calls)]).tanh()).sum()
+
+        torch.compiler.reset()
+        for x in torch.randn(12, 3).chunk(passes):
+            (torch.compile(loss, backend="aot_eager") if compiled else loss)(x).backward()
+        optimizer.step()
+        return optimizer.state[model[0].weight]["gain"]
+
+    once = gain(calls=1, passes=1)
+    torch.testing.assert_close(gain(calls=1, passes=3), once)
+    torch.testing.assert_close(gain(calls=3, passes=1), once * 60 / 38)
+
+
 def test_every_layer_that_feeds_no_other_is_a_head():
     layers = nn.ModuleDict({name: nn.Linear(3, 3) for name in ("a", "b", "c", "d", "e")})
     optimizer, shared = KFAC(layers), layers["a"](torch.randn(4, 3))

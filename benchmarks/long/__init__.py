@@ -13,6 +13,7 @@ from pathlib import Path
 from kfac_gru.compare import Task
 
 from . import (
+    abjad,
     capitals,
     cloze,
     codec,
@@ -36,8 +37,10 @@ from . import (
     spectra,
     spelling,
     stress,
+    swapped,
     tagger,
     typos,
+    upsample,
     waveform,
 )
 
@@ -46,13 +49,13 @@ OPEN = (
     *("tied", "phonemes", "digits", "stress", "cloze", "waveform"),
     *("spelling", "denoise", "spaces", "bandwidth", "keywords", "letters"),
     *("gaps", "residual", "sounds", "typos", "lengths", "sensors"),
-    *("endings", "countdown", "quantiles"),
+    *("endings", "countdown", "quantiles", "capitals", "declip", "codec"),
 )
 #: Each has one trait that the ordinary tasks lack.
 SPECIAL = ("rare", "units", "teacher", "pendulum", "batch512", "epochs512", "wide", "scarce")
 #: A GRU written with `@`: plain, with weight drop, and with layer normalization.
 HANDWRITTEN = ("byhand", "weightdrop", "layernorm", "wavedrop", "wavenorm")
-SEALED = ("capitals", "declip", "codec")
+SEALED = ("abjad", "upsample", "swapped")
 #: Tasks that are there to show training with no scheduler.
 UNSCHEDULED = ("scarce",)
 
@@ -101,6 +104,9 @@ _BUILDERS: dict[str, Callable[[Path], Task]] = {
     "capitals": capitals.task,
     "declip": declip.task,
     "codec": codec.task,
+    "abjad": abjad.task,
+    "upsample": upsample.task,
+    "swapped": swapped.task,
 }
 # The search for AdamW's rate and weight decay starts here, at its best, to save it some runs.
 _STARTS = {

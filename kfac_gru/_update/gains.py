@@ -12,7 +12,8 @@ from .._curvature.units import input_scales
 
 #: Later layers amplify what a hidden one changes, and nothing amplifies a head.
 #: "input" is for the projections into a recurrent or an attention layer.
-REACH = {"head": 90.0, "dense": 60.0, "state": 38.0, "input": 28.0, "embedding": 24.0}
+#: "cell" is for a dense layer in a loop over time, whose outputs are mostly sigmoid gates.
+REACH = {"head": 90.0, "cell": 60.0, "hidden": 38.0, "input": 28.0, "embedding": 24.0}
 #: A sigmoid passes on less of a change than a tanh does. A GRU's reset gate then meets a tanh too.
 GATE_REACH = {"r": 3.0, "i": 1.6, "f": 1.6, "o": 1.6}
 #: Under dropout a weight's roots are nearly flat, so a step of one length moves the outputs more.
@@ -30,7 +31,7 @@ LEAST_SQUARE = 0.3
 def first_gain(block: Block) -> float:
     """Return the gain of a block that has no factors yet."""
     inputs = 1 if block.kind == "embedding" else block.shape[2]  # Those that act at once.
-    return _reach(block, False) * FIRST_TRUST / math.sqrt(inputs)
+    return _reach(block) * FIRST_TRUST / math.sqrt(inputs)
 
 
 def set_gains(trained: list[Site], _: list[Site]) -> None:
@@ -42,7 +43,7 @@ def set_gains(trained: list[Site], _: list[Site]) -> None:
         trust = min(1, min(rows, predictions) / ENOUGH_ROWS) ** TRUST_POWER
         for block in (b for b in site.blocks if b.inputs.factor.average is not None):
             scales, gain = _scales_and_gain(block)
-            gain = gain * (trust * _reach(block, site.is_head))
+            gain = gain * (trust * _reach(block, site.is_head, site.is_looped))
             gain *= DROPPED_REACH if site.is_dropped else 1
             if block.kind == "recurrent":
                 for own, name in zip(gain, block.names, strict=True):
@@ -75,9 +76,10 @@ def _looseness(block: Block, scales: Tensor, is_head: bool, rows: float) -> Tens
     return (sizes.sum(2, keepdim=True) / ENOUGH_INPUTS).clamp(max=1)
 
 
-def _reach(block: Block, is_head: bool) -> float:
-    role = "head" if is_head else "state" if block.feedback else block.kind
-    return REACH.get(role, REACH["input"])
+def _reach(block: Block, is_head: bool = False, is_looped: bool = False) -> float:
+    if block.kind == "dense":
+        return REACH["head" if is_head else "cell" if is_looped else "hidden"]
+    return REACH["hidden"] if block.feedback else REACH.get(block.kind, REACH["input"])
 
 
 def _scales_and_gain(block: Block) -> tuple[Tensor, Tensor]:
