@@ -195,7 +195,7 @@ def test_a_layer_in_a_loop_reaches_further_but_accumulation_is_no_loop(compiled)
 
     once = gain(calls=1, passes=1)
     torch.testing.assert_close(gain(calls=1, passes=3), once)
-    torch.testing.assert_close(gain(calls=3, passes=1), once * 60 / 38)
+    torch.testing.assert_close(gain(calls=3, passes=1), once * 52 / 38)
 
 
 def test_every_layer_that_feeds_no_other_is_a_head():

@@ -13,7 +13,7 @@ from .._curvature.units import input_scales
 #: Later layers amplify what a hidden one changes, and nothing amplifies a head.
 #: "input" is for the projections into a recurrent or an attention layer.
 #: "cell" is for a dense layer in a loop over time, whose outputs are mostly sigmoid gates.
-REACH = {"head": 90.0, "cell": 60.0, "hidden": 38.0, "input": 28.0, "embedding": 24.0}
+REACH = {"head": 90.0, "cell": 52.0, "hidden": 38.0, "input": 28.0, "embedding": 24.0}
 #: A sigmoid passes on less of a change than a tanh does. A GRU's reset gate then meets a tanh too.
 GATE_REACH = {"r": 3.0, "i": 1.6, "f": 1.6, "o": 1.6}
 #: Under dropout a weight's roots are nearly flat, so a step of one length moves the outputs more.
