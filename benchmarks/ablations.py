@@ -22,6 +22,7 @@ from .long import UNSCHEDULED, load
 STEPS = {"tagger": 600, "stress": 550, "waveform": 700, "pendulum": 600, "batch512": 135}
 STEPS |= {"finetune": 110, "teacher": 1500, "scarce": 1500}
 DROPPED_STEPS = {"wavedrop": 1000, "weightdrop": 600}
+NORMALIZED_STEPS = {"wavenorm": 1000, "layernorm": 600, "hybrid": 1000, "cloze": 1000}
 
 
 def constants(**changes: float) -> Any:
@@ -34,7 +35,7 @@ def uneven_parts(*arguments: Any) -> list[Part]:
     return [p if p.block and p.block.goes_by_rows else replace(p, row_power=0) for p in parts]
 
 
-_ALIKE = dict.fromkeys(gains.REACH, gains.REACH["hidden"])
+_ALIKE = dict.fromkeys(gains.REACH, gains.REACH["dense"])
 #: For each term, the settings and the patches that take it out.
 Terms = dict[str, tuple[dict[str, Any], list[Any]]]
 WITHOUT: Terms = {
@@ -58,6 +59,11 @@ WITHOUT_DROPPED: Terms = {
     "The flat roots": ({}, [patch.object(refresh, "_DROPPED_DAMPING", 0)]),
     "The shorter reach": ({}, [patch.object(gains, "DROPPED_REACH", 1)]),
 }
+WITHOUT_NORMALIZED: Terms = {
+    "Nothing": ({}, []),
+    "The shorter reach": ({}, [patch.object(gains, "NORMALIZED_REACH", 1)]),
+}
+TABLES = (WITHOUT, STEPS), (WITHOUT_DROPPED, DROPPED_STEPS), (WITHOUT_NORMALIZED, NORMALIZED_STEPS)
 
 
 def last_loss(task: Task, build: Build, steps: int) -> float:
@@ -77,8 +83,9 @@ def print_table(terms: Terms, steps: dict[str, int], data: str, chosen: list[str
 
 
 if __name__ == "__main__":
-    if unknown := set(sys.argv[2:]) - {*STEPS, *DROPPED_STEPS}:
-        sys.exit(f"no ablation on {sorted(unknown)}; choose from {[*STEPS, *DROPPED_STEPS]}")
+    names = [name for _, steps in TABLES for name in steps]
+    if unknown := set(sys.argv[2:]) - set(names):
+        sys.exit(f"no ablation on {sorted(unknown)}; choose from {names}")
     torch.set_num_threads(1)
-    print_table(WITHOUT, STEPS, sys.argv[1], sys.argv[2:])
-    print_table(WITHOUT_DROPPED, DROPPED_STEPS, sys.argv[1], sys.argv[2:])
+    for terms, steps in TABLES:
+        print_table(terms, steps, sys.argv[1], sys.argv[2:])

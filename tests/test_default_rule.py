@@ -177,25 +177,22 @@ def test_outputs_that_the_loss_leaves_out_do_not_count(kernels):
     torch.testing.assert_close(sizes(lambda f, h: f(h)[-1]), sizes(lambda f, h: f(h[-1])))
 
 
-@pytest.mark.parametrize("compiled", [False, True])
-def test_a_layer_in_a_loop_reaches_further_but_accumulation_is_no_loop(compiled):
-    def gain(calls, passes):
+@pytest.mark.parametrize(("norm", "expected"), [(nn.LayerNorm, 0.6), (nn.RMSNorm, 1)])
+def test_a_layer_before_a_layer_norm_reaches_less_far(norm, expected):
+    def gains(kind):
         torch.manual_seed(0)
-        model = nn.ModuleList([nn.Linear(3, 4), nn.Linear(4, 2)])
+        model = nn.Sequential(nn.Linear(3, 8), kind(8), nn.Tanh(), nn.Linear(8, 4))
         optimizer = KFAC(model)
-
-        def loss(x):
-            return model[1](torch.cat([model[0](own) for own in x.chunk(calls)]).tanh()).sum()
-
-        torch.compiler.reset()
-        for x in torch.randn(12, 3).chunk(passes):
-            (torch.compile(loss, backend="aot_eager") if compiled else loss)(x).backward()
+        # These gradients sum to zero at the head too, which keeps its reach.
+        nn.functional.cross_entropy(model(torch.randn(12, 3)), torch.arange(12) % 4).backward()
         optimizer.step()
-        return optimizer.state[model[0].weight]["gain"]
+        return optimizer.state[model[0].weight]["gain"], optimizer.state[model[3].weight]
 
-    once = gain(calls=1, passes=1)
-    torch.testing.assert_close(gain(calls=1, passes=3), once)
-    torch.testing.assert_close(gain(calls=3, passes=1), once * 52 / 38)
+    (gain, head), (plain, _) = gains(norm), gains(nn.Identity)
+    torch.testing.assert_close(gain, plain * expected)
+    squares = head["A"][0].diagonal() * head["scales"].flatten() ** 2
+    reach = float(head["gain"] * (squares + 0.3).sum().sqrt()) / (12 / 8192) ** 0.375
+    assert reach == pytest.approx(REACH["head"])
 
 
 def test_every_layer_that_feeds_no_other_is_a_head():

@@ -59,11 +59,9 @@ def _read_graph(sites: Sequence[Site], graph: object, read: Listener, *arguments
     """Read, and note the rows that an earlier pass through the same ``graph`` has brought."""
     counts, now = [site.rows for site in sites], _torch.backward_id()
     read(*arguments)
-    for site, before in dict(zip(sites, counts, strict=True)).items():
-        if site.rows > before:
-            site.uses[now] += 1
-            if site.graphs.setdefault(graph, now) != now:
-                site.repeated += site.rows - before
+    for site, before in zip(sites, counts, strict=True):
+        if site.rows > before and site.graphs.setdefault(graph, now) != now:
+            site.repeated += site.rows - before
 
 
 @contextmanager

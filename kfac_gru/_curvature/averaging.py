@@ -44,19 +44,18 @@ def fold(
             if factor in outputs and g_scale != 1:
                 sums[factor].mul_(g_scale**2)
     levels = {factor: diagonal(square).mean(1) for factor, square in sums.items()}
-    counts = [[*map(float, (s.rows, s.repeated, s.leads, s.drops, s.loops))] for s in sites]
+    counts = [[*map(float, (s.rows, s.repeated, s.leads, s.drops))] for s in sites]
     if group.size > 1 and sites:
         reduced = next(iter(levels.values())).new_tensor(counts)
         group.sum("counts", [*levels.values(), reduced])
         counts = reduced.tolist()
     alike: dict[tuple[object, bool], dict[Factor, float]] = {}
-    for site, (rows, repeated, leads, drops, loops) in zip(sites, counts, strict=True):
+    for site, (rows, repeated, leads, drops) in zip(sites, counts, strict=True):
         if not rows:
             continue
         site.pending, site.load = False, round(recipe._needs.load(rows, repeated))
         site.is_head = leads > 0 if complete else site.is_head
         site.is_dropped |= drops > 0
-        site.is_looped |= loops > 0
         for factor in site.factors.values():
             _forget_if_wild(factor, levels[factor] / rows, live)
         for factor in site.moments:

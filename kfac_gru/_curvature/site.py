@@ -1,6 +1,5 @@
 """Sites: the blocks that share their rows, and what a step has brought them so far."""
 
-from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
@@ -28,7 +27,6 @@ class Site:
         rows: how many rows this rank has seen in this step.
         repeated: how many of those came again, from a second pass through one of ``graphs``.
         graphs: the first backward pass through each graph that has brought rows.
-        uses: for each backward pass, how many uses of the layer have brought rows.
         calls: how many backward calls brought them.
         path: how the last rows were captured.
         pending: whether to watch for its rows at every step, until some have come.
@@ -36,7 +34,6 @@ class Site:
         leads: whether this rank has found it to be an output layer in this step.
         is_head: whether any rank did so, in the last step that could tell.
         drops, is_dropped: whether this rank, and any, has seen dropout act on its weight.
-        is_looped: whether any rank has seen it used several times for one backward pass.
         is_patient: whether the rows of small calls wait for :meth:`flush`, to be summed at once.
         folded_at, rooted_at: the steps of its last statistics and roots in this process.
     """
@@ -48,7 +45,6 @@ class Site:
     rows: float = 0
     repeated: float = 0
     graphs: dict[object, int] = field(default_factory=dict)
-    uses: Counter[int] = field(default_factory=Counter)
     calls: int = 0
     path: str = ""
     pending: bool = True
@@ -57,7 +53,6 @@ class Site:
     is_head: bool = False
     drops: bool = False
     is_dropped: bool = False
-    is_looped: bool = False
     is_patient: bool = False
     folded_at: int | None = None
     rooted_at: int | None = None
@@ -69,11 +64,6 @@ class Site:
         """All that is summed and averaged: the factors, and their companions."""
         factors = self.factors.values()
         return [*factors, *(own for factor in factors for own in factor.companions.values())]
-
-    @property
-    def loops(self) -> bool:
-        """Whether one of this step's backward passes has met it several times."""
-        return max(self.uses.values(), default=0) > 1
 
     def add(
         self, rows: CutRows, total: float, path: str, chosen: Tensor | None = None, cover: float = 1
@@ -114,7 +104,6 @@ class Site:
         self.rows = self.repeated = self.calls = 0
         self.leads = False
         self.graphs.clear()
-        self.uses.clear()
         self._waiting, self._waiting_rows = {}, 0
         for factor in self.moments:
             factor.clear()

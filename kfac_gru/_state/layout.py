@@ -20,7 +20,7 @@ from ..kernels._memory import require_backed
 Entry = dict[str, Tensor]
 _NO_ROOT = -1
 _ROOTS = frozenset(("A_root", "G_root"))
-_FLAGS = ("is_head", "is_dropped", "is_looped")
+_FLAGS = ("is_head", "is_dropped")
 _ON_HOST = ("status", "shape", *_FLAGS)
 _NOTHING = torch.tensor([True, 0, False, _NO_ROOT, _NO_ROOT], device="cpu")  # A new "status".
 
@@ -197,7 +197,7 @@ def read(plan: Plan, state: State) -> None:
     """Make the curvature of ``plan`` that of ``state``. A block with none starts anew."""
     for site in plan.sites:
         site.pending, site.load = True, 0
-        site.is_head = site.drops = site.is_dropped = site.is_looped = False
+        site.is_head = site.drops = site.is_dropped = False
         site.folded_at = site.rooted_at = None
         for factor in site.moments:
             factor.average = factor.seen = None
@@ -207,8 +207,8 @@ def read(plan: Plan, state: State) -> None:
             block.gain = entry["gain"] if gained else None
             block.scales = entry.get("scales") if gained else None
             block.decay = entry.get("decay") if gained else None
-            for name in _FLAGS:
-                setattr(site, name, getattr(site, name) or bool(entry.get(name, False)))
+            site.is_head |= bool(entry.get("is_head", False))
+            site.is_dropped |= bool(entry.get("is_dropped", False))
             for (letter, side), rank in zip(_sides(block).items(), ranks, strict=True):
                 side.roots = None if rank == _NO_ROOT else entry[f"{letter}_root"]
                 side.rank = max(rank, 0)

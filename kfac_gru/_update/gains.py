@@ -12,12 +12,13 @@ from .._curvature.units import input_scales
 
 #: Later layers amplify what a hidden one changes, and nothing amplifies a head.
 #: "input" is for the projections into a recurrent or an attention layer.
-#: "cell" is for a dense layer in a loop over time, whose outputs are mostly sigmoid gates.
-REACH = {"head": 90.0, "cell": 52.0, "hidden": 38.0, "input": 28.0, "embedding": 24.0}
+REACH = {"head": 90.0, "dense": 60.0, "state": 38.0, "input": 28.0, "embedding": 24.0}
 #: A sigmoid passes on less of a change than a tanh does. A GRU's reset gate then meets a tanh too.
 GATE_REACH = {"r": 3.0, "i": 1.6, "f": 1.6, "o": 1.6}
 #: Under dropout a weight's roots are nearly flat, so a step of one length moves the outputs more.
 DROPPED_REACH = 0.6
+#: A layer normalization scales small outputs up, and each change of them too.
+NORMALIZED_REACH = 0.6
 #: The gradient of fewer rows is noisier, and gets smaller steps.
 ENOUGH_ROWS, TRUST_POWER = 8192, 0.375
 #: A layer with fewer inputs decays less.
@@ -31,7 +32,7 @@ LEAST_SQUARE = 0.3
 def first_gain(block: Block) -> float:
     """Return the gain of a block that has no factors yet."""
     inputs = 1 if block.kind == "embedding" else block.shape[2]  # Those that act at once.
-    return _reach(block) * FIRST_TRUST / math.sqrt(inputs)
+    return _reach(block, False) * FIRST_TRUST / math.sqrt(inputs)
 
 
 def set_gains(trained: list[Site], _: list[Site]) -> None:
@@ -43,8 +44,10 @@ def set_gains(trained: list[Site], _: list[Site]) -> None:
         trust = min(1, min(rows, predictions) / ENOUGH_ROWS) ** TRUST_POWER
         for block in (b for b in site.blocks if b.inputs.factor.average is not None):
             scales, gain = _scales_and_gain(block)
-            gain = gain * (trust * _reach(block, site.is_head, site.is_looped))
+            gain = gain * (trust * _reach(block, site.is_head))
             gain *= DROPPED_REACH if site.is_dropped else 1
+            if block.kind == "dense" and not site.is_head:
+                gain = torch.where(_is_normalized(block), gain * NORMALIZED_REACH, gain)
             if block.kind == "recurrent":
                 for own, name in zip(gain, block.names, strict=True):
                     own *= GATE_REACH.get(name[-1], 1)
@@ -76,10 +79,17 @@ def _looseness(block: Block, scales: Tensor, is_head: bool, rows: float) -> Tens
     return (sizes.sum(2, keepdim=True) / ENOUGH_INPUTS).clamp(max=1)
 
 
-def _reach(block: Block, is_head: bool = False, is_looped: bool = False) -> float:
-    if block.kind == "dense":
-        return REACH["head" if is_head else "cell" if is_looped else "hidden"]
-    return REACH["hidden"] if block.feedback else REACH.get(block.kind, REACH["input"])
+def _is_normalized(block: Block) -> Tensor:
+    """Tell for each gate whether its output gradients sum to zero, as under a layer norm."""
+    g = block.gradients.factor.average
+    assert g is not None
+    g = g[list(block.gradients.index)]
+    return (g.flatten(1).sum(1) < 1e-3 * diagonal(g).sum(1)).view(-1, 1, 1)
+
+
+def _reach(block: Block, is_head: bool) -> float:
+    role = "head" if is_head else "state" if block.feedback else block.kind
+    return REACH.get(role, REACH["input"])
 
 
 def _scales_and_gain(block: Block) -> tuple[Tensor, Tensor]:
