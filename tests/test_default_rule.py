@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 from kfac_gru import KFAC, Ramp, Recipe
+from kfac_gru._curvature.factor import diagonal
 
 from . import loops
 from .cases import assert_near
@@ -177,11 +178,19 @@ def test_outputs_that_the_loss_leaves_out_do_not_count(kernels):
     torch.testing.assert_close(sizes(lambda f, h: f(h)[-1]), sizes(lambda f, h: f(h[-1])))
 
 
-@pytest.mark.parametrize(("norm", "expected"), [(nn.LayerNorm, 0.6), (nn.RMSNorm, 1)])
-def test_a_layer_before_a_layer_norm_reaches_less_far(norm, expected):
+@pytest.mark.parametrize(
+    ("norm", "width", "expected"),
+    [
+        (nn.LayerNorm, 8, 0.6),
+        (lambda _: nn.Softmax(1), 8, 0.6),
+        (nn.RMSNorm, 8, 1),
+        (nn.LayerNorm, 700, 1),  # Its G is diagonal.
+    ],
+)
+def test_a_layer_before_a_layer_norm_reaches_less_far(norm, width, expected):
     def gains(kind):
         torch.manual_seed(0)
-        model = nn.Sequential(nn.Linear(3, 8), kind(8), nn.Tanh(), nn.Linear(8, 4))
+        model = nn.Sequential(nn.Linear(3, width), kind(width), nn.Tanh(), nn.Linear(width, 4))
         optimizer = KFAC(model)
         # These gradients sum to zero at the head too, which keeps its reach.
         nn.functional.cross_entropy(model(torch.randn(12, 3)), torch.arange(12) % 4).backward()
@@ -190,7 +199,7 @@ def test_a_layer_before_a_layer_norm_reaches_less_far(norm, expected):
 
     (gain, head), (plain, _) = gains(norm), gains(nn.Identity)
     torch.testing.assert_close(gain, plain * expected)
-    squares = head["A"][0].diagonal() * head["scales"].flatten() ** 2
+    squares = diagonal(head["A"])[0] * head["scales"].flatten() ** 2
     reach = float(head["gain"] * (squares + 0.3).sum().sqrt()) / (12 / 8192) ** 0.375
     assert reach == pytest.approx(REACH["head"])
 

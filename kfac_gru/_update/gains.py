@@ -80,7 +80,7 @@ def _looseness(block: Block, scales: Tensor, is_head: bool, rows: float) -> Tens
 
 
 def _is_normalized(block: Block) -> Tensor:
-    """Tell for each gate whether its output gradients sum to zero, as under a layer norm."""
+    """Tell for each gate whether its output gradients sum to zero, as before a layer norm."""
     g = block.gradients.factor.average
     assert g is not None
     g = g[list(block.gradients.index)]

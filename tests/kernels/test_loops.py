@@ -85,6 +85,19 @@ def test_long_inference_on_a_small_batch(bidirectional):
     torch.testing.assert_close((y.data, states), (expected.data, finals))
 
 
+@pytest.mark.parametrize("batch", [4, 16])
+def test_inference_keeps_no_reserve(batch):
+    layer, x = fuse(nn.LSTM(3, 8)), torch.randn(5000, batch, 3)
+
+    def largest_over_output(training):
+        with torch.set_grad_enabled(training), torch.profiler.profile(profile_memory=True) as log:
+            y, _ = layer(x)
+        return max(event.self_cpu_memory_usage for event in log.events()) / y.nbytes
+
+    assert largest_over_output(training=True) > 4
+    assert largest_over_output(training=False) == 1
+
+
 def test_a_wide_layers_state_is_not_padded():
     layer = nn.LSTM(4, 200)
     optimizer = KFAC(layer)
