@@ -22,7 +22,7 @@ from .long import UNSCHEDULED, load
 STEPS = {"tagger": 600, "stress": 550, "waveform": 700, "pendulum": 600, "batch512": 135}
 STEPS |= {"finetune": 110, "teacher": 1500, "scarce": 1500}
 DROPPED_STEPS = {"wavedrop": 1000, "weightdrop": 600}
-NORMALIZED_STEPS = {"wavenorm": 1000, "layernorm": 600, "hybrid": 1000, "cloze": 1000}
+AMPLIFIED_STEPS = {"wavenorm": 1000, "layernorm": 600, "digits": 800, "phonemes": 600, "ppo": 3000}
 
 
 def constants(**changes: float) -> Any:
@@ -59,11 +59,11 @@ WITHOUT_DROPPED: Terms = {
     "The flat roots": ({}, [patch.object(refresh, "_DROPPED_DAMPING", 0)]),
     "The shorter reach": ({}, [patch.object(gains, "DROPPED_REACH", 1)]),
 }
-WITHOUT_NORMALIZED: Terms = {
+WITHOUT_AMPLIFIED: Terms = {
     "Nothing": ({}, []),
-    "The shorter reach": ({}, [patch.object(gains, "NORMALIZED_REACH", 1)]),
+    "The bound on reach": ({}, [patch.object(gains, "LEAST_AMPLIFIED", 1)]),
 }
-TABLES = (WITHOUT, STEPS), (WITHOUT_DROPPED, DROPPED_STEPS), (WITHOUT_NORMALIZED, NORMALIZED_STEPS)
+TABLES = (WITHOUT, STEPS), (WITHOUT_DROPPED, DROPPED_STEPS), (WITHOUT_AMPLIFIED, AMPLIFIED_STEPS)
 
 
 def last_loss(task: Task, build: Build, steps: int) -> float:

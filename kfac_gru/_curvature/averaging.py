@@ -35,6 +35,7 @@ def fold(
     """
     sites = [site for site in sites if site.rows or group.size > 1]
     outputs = {block.gradients.factor for site in sites for block in site.blocks}
+    traces = {factor.trace for factor in outputs}
     sums: dict[Factor, Tensor] = {}
     for site in sites:
         if g_scale == 0:
@@ -43,6 +44,8 @@ def fold(
             sums[factor] = factor.sums(site.blocks[0].weight)
             if factor in outputs and g_scale != 1:
                 sums[factor].mul_(g_scale**2)
+            if factor.trace is not None:
+                factor.trace.square = diagonal(sums[factor]).sum(1, keepdim=True)
     levels = {factor: diagonal(square).mean(1) for factor, square in sums.items()}
     counts = [[*map(float, (s.rows, s.repeated, s.leads, s.drops))] for s in sites]
     if group.size > 1 and sites:
@@ -61,7 +64,7 @@ def fold(
         for factor in site.moments:
             # With relative factors each step counts alike, whatever the scale of its loss.
             relative = factor in outputs and recipe._needs.relative
-            divisor = 1 if relative else 1 / rows if factor in outputs else rows
+            divisor = 1 if relative or factor in traces else 1 / rows if factor in outputs else rows
             kind = (sums[factor].device, sums[factor].dtype), relative
             alike.setdefault(kind, {})[factor] = divisor / group.size
     for (_, relative), divisors in alike.items():

@@ -26,6 +26,7 @@ class Factor:
         kernels: whether native code may run.
         absolute: the first moments ``|v|`` of the same rows, if they are kept.
         nonzero: the part of the rows that are not all zero, if that is kept.
+        trace: that of each ``square``, if it is kept. A relative ``average`` has lost it.
     """
 
     def __init__(
@@ -47,6 +48,7 @@ class Factor:
         self.seen: Tensor | None = None
         self.absolute: Factor | None = None
         self.nonzero: Factor | None = None
+        self.trace: Factor | None = None
 
     def keep_absolute(self) -> None:
         """Keep the mean of ``|v|`` too."""
@@ -56,13 +58,17 @@ class Factor:
         """Keep the mean of ``v ≠ 0`` too."""
         self.nonzero = self._means(f"{self.name} ≠ 0", 1, 1)
 
+    def keep_trace(self) -> None:
+        """Keep the sum of ``‖v‖²`` too."""
+        self.trace = self._means(f"tr {self.name}", self.shape[0], 1)
+
     def _means(self, name: str, count: int, size: int) -> "Factor":
         return Factor(name, count, size, bias=False, dense=False, wild=None, kernels=self.kernels)
 
     @property
     def companions(self) -> dict[str, "Factor"]:
-        """Those of ``absolute`` and ``nonzero`` that are kept, by name."""
-        found = {"absolute": self.absolute, "nonzero": self.nonzero}
+        """Those of ``absolute``, ``nonzero`` and ``trace`` that are kept, by name."""
+        found = {"absolute": self.absolute, "nonzero": self.nonzero, "trace": self.trace}
         return {name: own for name, own in found.items() if own is not None}
 
     def sums(self, like: Tensor) -> Tensor:

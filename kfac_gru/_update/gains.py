@@ -17,8 +17,10 @@ REACH = {"head": 90.0, "dense": 60.0, "state": 38.0, "input": 28.0, "embedding":
 GATE_REACH = {"r": 3.0, "i": 1.6, "f": 1.6, "o": 1.6}
 #: Under dropout a weight's roots are nearly flat, so a step of one length moves the outputs more.
 DROPPED_REACH = 0.6
-#: A layer normalization scales small outputs up, and each change of them too.
-NORMALIZED_REACH = 0.6
+#: A gate whose changes come to the heads ``α`` times as large reaches at most this over ``√α``.
+AMPLIFIED_REACH = 50.0
+#: It keeps this part of its usual reach, since a loss that passes no head also looks amplified.
+LEAST_AMPLIFIED = 0.6
 #: The gradient of fewer rows is noisier, and gets smaller steps.
 ENOUGH_ROWS, TRUST_POWER = 8192, 0.375
 #: A layer with fewer inputs decays less.
@@ -40,17 +42,19 @@ def set_gains(trained: list[Site], _: list[Site]) -> None:
     # A layer's gradient has no more independent terms than the model makes predictions.
     counts = {site: _rows(site) for site in trained}
     predictions = max((counts[site] for site in trained if site.is_head), default=math.inf)
+    heads = [t for site in trained if site.is_head and (t := _trace(site.blocks[0])) is not None]
     for site, rows in counts.items():
         trust = min(1, min(rows, predictions) / ENOUGH_ROWS) ** TRUST_POWER
         for block in (b for b in site.blocks if b.inputs.factor.average is not None):
-            scales, gain = _scales_and_gain(block)
-            gain = gain * (trust * _reach(block, site.is_head))
+            scales, unit = _scales_and_gain(block)
+            gain = unit * (trust * _reach(block, site.is_head))
             gain *= DROPPED_REACH if site.is_dropped else 1
-            if block.kind == "dense" and not site.is_head:
-                gain = torch.where(_is_normalized(block), gain * NORMALIZED_REACH, gain)
             if block.kind == "recurrent":
                 for own, name in zip(gain, block.names, strict=True):
                     own *= GATE_REACH.get(name[-1], 1)
+            if heads and not site.is_head and (trace := _trace(block)) is not None:
+                most = AMPLIFIED_REACH * _amplification(trace, heads).rsqrt()
+                gain = (unit * trust * most).clamp(LEAST_AMPLIFIED * gain, gain)
             block.scales = overwritten(block.scales, scales)
             block.gain = overwritten(block.gain, gain)
             loose = _looseness(block, scales, site.is_head, rows)
@@ -79,12 +83,21 @@ def _looseness(block: Block, scales: Tensor, is_head: bool, rows: float) -> Tens
     return (sizes.sum(2, keepdim=True) / ENOUGH_INPUTS).clamp(max=1)
 
 
-def _is_normalized(block: Block) -> Tensor:
-    """Tell for each gate whether its output gradients sum to zero, as before a layer norm."""
-    g = block.gradients.factor.average
-    assert g is not None
-    g = g[list(block.gradients.index)]
-    return (g.flatten(1).sum(1) < 1e-3 * diagonal(g).sum(1)).view(-1, 1, 1)
+def _trace(block: Block) -> Tensor | None:
+    """Return each gate's running ``Σ ‖g‖²``, once it has had rows."""
+    trace = block.gradients.factor.trace
+    if trace is None or trace.average is None:
+        return None
+    return trace.average[list(block.gradients.index)].unsqueeze(2)
+
+
+def _amplification(trace: Tensor, heads: list[Tensor]) -> Tensor:
+    """Return how much later layers enlarge a change of each gate's outputs, or 0 if unknown.
+
+    Backward takes the heads' gradients through the same Jacobians, and enlarges them as much.
+    """
+    usual = torch.stack([head.sum().to(trace) for head in heads]).mean()
+    return (trace / usual).sqrt().nan_to_num(0, 0)
 
 
 def _reach(block: Block, is_head: bool) -> float:
