@@ -61,7 +61,7 @@ WITHOUT_DROPPED: Terms = {
 }
 WITHOUT_AMPLIFIED: Terms = {
     "Nothing": ({}, []),
-    "The bound on reach": ({}, [patch.object(gains, "LEAST_AMPLIFIED", 1)]),
+    "The shorter reach": ({}, [patch.object(gains, "LEAST_AMPLIFIED", 1)]),
 }
 TABLES = (WITHOUT, STEPS), (WITHOUT_DROPPED, DROPPED_STEPS), (WITHOUT_AMPLIFIED, AMPLIFIED_STEPS)
 

@@ -178,55 +178,81 @@ def test_outputs_that_the_loss_leaves_out_do_not_count(kernels):
     torch.testing.assert_close(sizes(lambda f, h: f(h)[-1]), sizes(lambda f, h: f(h[-1])))
 
 
-def reach_of(optimizer, layer, rows):
-    state = optimizer.state[layer.weight]
-    squares = diagonal(state["A"])[0] * state["scales"].flatten() ** 2
-    return float(state["gain"] * (squares + 0.3).sum().sqrt()) / (rows / 8192) ** 0.375
+@pytest.mark.parametrize(
+    ("norm", "width", "expected"),
+    [
+        (nn.LayerNorm, 8, 0.6),
+        (lambda _: nn.Softmax(1), 8, 0.6),
+        (nn.RMSNorm, 8, 1),
+        (nn.LayerNorm, 700, 1),  # Its G is diagonal.
+    ],
+)
+def test_a_layer_before_a_layer_norm_reaches_less_far(norm, width, expected):
+    def gains(kind):
+        torch.manual_seed(0)
+        model = nn.Sequential(nn.Linear(3, width), kind(width), nn.Tanh(), nn.Linear(width, 4))
+        optimizer = KFAC(model)
+        # These gradients sum to zero at the head too, which keeps its reach.
+        nn.functional.cross_entropy(model(torch.randn(12, 3)), torch.arange(12) % 4).backward()
+        optimizer.step()
+        return optimizer.state[model[0].weight]["gain"], optimizer.state[model[3].weight]
+
+    (gain, head), (plain, _) = gains(norm), gains(nn.Identity)
+    torch.testing.assert_close(gain, plain * expected)
+    squares = diagonal(head["A"])[0] * head["scales"].flatten() ** 2
+    reach = float(head["gain"] * (squares + 0.3).sum().sqrt()) / (12 / 8192) ** 0.375
+    assert reach == pytest.approx(REACH["head"])
+
+
+def rnn_reaches(optimizer, rnn, rows):
+    """Those of the input and of the state."""
+    found = []
+    for weight in rnn.weight_ih_l0, rnn.weight_hh_l0:
+        state = optimizer.state[weight]
+        squares = diagonal(state["A"])[0] * state["scales"].flatten() ** 2
+        found.append(float(state["gain"] * (squares + 0.3).sum().sqrt()) / (rows / 8192) ** 0.375)
+    return found
 
 
 @pytest.mark.parametrize("loss_scale", [1, 1e-6])
 @pytest.mark.parametrize("heads", [1, 2])
-@pytest.mark.parametrize(
-    ("between", "width", "low", "high"),
-    [
-        (lambda x: x / 10, 8, 60, 60),
-        (lambda x: 1.5 * x, 8, 37, 59),
-        (nn.LayerNorm(8, dtype=torch.float64), 8, 36, 36),
-        (nn.RMSNorm(700, dtype=torch.float64), 700, 36, 36),  # Its G is diagonal.
-    ],
-)
-def test_a_layer_that_later_ones_amplify_reaches_less_far(
-    between, width, low, high, heads, loss_scale
-):
+@pytest.mark.parametrize(("boost", "low", "high"), [(1, 38, 38), (5, 23, 37), (100, 22.8, 22.8)])
+def test_a_gate_that_is_amplified_reaches_less_far(boost, low, high, heads, loss_scale):
     torch.manual_seed(0)
-    first, *lasts = layers = nn.ModuleList(
-        [nn.Linear(3, width), *(nn.Linear(width, 4) for _ in range(heads))]
-    ).double()
-    for parameter in first.parameters():
-        parameter.data /= 10
-    optimizer = KFAC(layers)
-    hidden = first(torch.randn(12, 3).double())
-    outputs = [last(between(hidden).tanh()) for last in lasts]
-    for tensor in hidden, *outputs:
-        tensor.retain_grad()
-    (loss_scale * sum((n + 1) * y.sin().sum() for n, y in enumerate(outputs))).backward()
-    optimizer.step()
+    layers = nn.ModuleList([nn.RNN(3, 8), *(nn.Linear(8, 4) for _ in range(heads))]).double()
+    (rnn, *lasts), x = layers, torch.randn(4, 3, 3).double()
 
-    usual = sum(y.grad.square().sum() for y in outputs) / heads
-    expected = min(60, max(36, 50 * float(hidden.grad.square().sum() / usual) ** -0.25))
-    assert low <= expected <= high
-    assert reach_of(optimizer, first, 12) == pytest.approx(expected)
-    assert [reach_of(optimizer, last, 12) for last in lasts] == pytest.approx([90] * heads)
+    def backward(states):
+        outputs = [last(boost * states) for last in lasts]
+        for y in outputs:
+            y.retain_grad()
+        (loss_scale * sum((n + 1) * y.sin().sum() for n, y in enumerate(outputs))).backward()
+        return sum(y.grad.square().sum() for y in outputs) / heads
+
+    (terms := x @ rnn.weight_ih_l0.T + rnn.bias_ih_l0 + rnn.bias_hh_l0).retain_grad()
+    states = [x.new_zeros(3, 8)]
+    for term in terms:
+        states.append((term + states[-1] @ rnn.weight_hh_l0.T).tanh())
+    usual = backward(torch.stack(states[1:]))
+    most = 50 * float(terms.grad.square().sum() / usual) ** -0.25
+    expected = [min(REACH[side], max(0.6 * REACH[side], most)) for side in "WR"]
+    assert low <= round(expected[1], 6) <= high
+
+    (optimizer := KFAC(layers)).zero_grad()
+    backward(rnn(x)[0])
+    optimizer.step()
+    assert rnn_reaches(optimizer, rnn, 12) == pytest.approx(expected)
 
 
 @pytest.mark.parametrize("fill", [0, 1])
-def test_a_layer_keeps_its_reach_if_no_gradient_comes_through_a_head(fill):
-    first, last = layers = nn.ModuleList([nn.Linear(3, 5), nn.Linear(5, 2)])
-    nn.init.constant_(last.weight, fill)
-    optimizer, hidden = KFAC(layers), first(torch.randn(12, 3))
-    ((1 - fill) * last(hidden).sum() + fill * hidden.square().sum()).backward()
+def test_a_gate_keeps_its_reach_if_no_gradient_comes_through_a_head(fill):
+    rnn, head = layers = nn.ModuleList([nn.RNN(3, 5), nn.Linear(5, 2)])
+    nn.init.constant_(head.weight, fill)
+    optimizer, states = KFAC(layers), rnn(torch.randn(4, 3, 3))[0]
+    ((1 - fill) * head(states).sum() + fill * states.square().sum()).backward()
     optimizer.step()
-    assert reach_of(optimizer, first, 1) == pytest.approx(60)  # It counts no rows.
+    rows = 1 if fill else 12  # A head with no gradient counts no predictions.
+    assert rnn_reaches(optimizer, rnn, rows) == pytest.approx([REACH["W"], REACH["R"]])
 
 
 def test_every_layer_that_feeds_no_other_is_a_head():

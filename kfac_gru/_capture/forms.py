@@ -73,10 +73,10 @@ class Form:
         other = max(inputs, outputs * (kind == "recurrent"))
         dense = is_dense(recipe, outputs, other, is_left=kind != "embedding")
         g = side(*matrix.g, outputs, bias=False, dense=dense, wild=None)
-        if recipe._needs.equilibrated:
+        if kind == "dense" and recipe._needs.equilibrated:
+            g.factor.keep_nonzero()
+        if kind in ("dense", "recurrent") and recipe._needs.equilibrated:
             g.factor.keep_trace()
-            if kind == "dense":
-                g.factor.keep_nonzero()
         names = tuple(join(site.name, gate) for gate in matrix.gates)
         site.is_patient = recipe._needs.finds
         feedback = matrix.weight == "weight_hh"

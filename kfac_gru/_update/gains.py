@@ -17,9 +17,9 @@ REACH = {"head": 90.0, "dense": 60.0, "state": 38.0, "input": 28.0, "embedding":
 GATE_REACH = {"r": 3.0, "i": 1.6, "f": 1.6, "o": 1.6}
 #: Under dropout a weight's roots are nearly flat, so a step of one length moves the outputs more.
 DROPPED_REACH = 0.6
-#: A gate whose changes come to the heads ``α`` times as large reaches at most this over ``√α``.
+#: A recurrent gate that later steps and layers amplify by ``α`` reaches at most this over ``√α``...
 AMPLIFIED_REACH = 50.0
-#: It keeps this part of its usual reach, since a loss that passes no head also looks amplified.
+#: ...but keeps this part of its reach. So does a dense layer that a layer norm amplifies.
 LEAST_AMPLIFIED = 0.6
 #: The gradient of fewer rows is noisier, and gets smaller steps.
 ENOUGH_ROWS, TRUST_POWER = 8192, 0.375
@@ -49,12 +49,14 @@ def set_gains(trained: list[Site], _: list[Site]) -> None:
             scales, unit = _scales_and_gain(block)
             gain = unit * (trust * _reach(block, site.is_head))
             gain *= DROPPED_REACH if site.is_dropped else 1
+            if block.kind == "dense" and not site.is_head:
+                gain = torch.where(_is_normalized(block), gain * LEAST_AMPLIFIED, gain)
             if block.kind == "recurrent":
                 for own, name in zip(gain, block.names, strict=True):
                     own *= GATE_REACH.get(name[-1], 1)
-            if heads and not site.is_head and (trace := _trace(block)) is not None:
-                most = AMPLIFIED_REACH * _amplification(trace, heads).rsqrt()
-                gain = (unit * trust * most).clamp(LEAST_AMPLIFIED * gain, gain)
+                if heads and (trace := _trace(block)) is not None:
+                    most = AMPLIFIED_REACH * _amplification(trace, heads).rsqrt()
+                    gain = (unit * trust * most).clamp(LEAST_AMPLIFIED * gain, gain)
             block.scales = overwritten(block.scales, scales)
             block.gain = overwritten(block.gain, gain)
             loose = _looseness(block, scales, site.is_head, rows)
@@ -81,6 +83,14 @@ def _looseness(block: Block, scales: Tensor, is_head: bool, rows: float) -> Tens
         return min(1, outputs / rows)
     sizes = 1 / scales[..., :inputs].clamp(max=1)
     return (sizes.sum(2, keepdim=True) / ENOUGH_INPUTS).clamp(max=1)
+
+
+def _is_normalized(block: Block) -> Tensor:
+    """Tell for each gate whether its output gradients sum to zero, as before a layer norm."""
+    g = block.gradients.factor.average
+    assert g is not None
+    g = g[list(block.gradients.index)]
+    return (g.flatten(1).sum(1) < 1e-3 * diagonal(g).sum(1)).view(-1, 1, 1)
 
 
 def _trace(block: Block) -> Tensor | None:
