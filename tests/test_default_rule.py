@@ -244,6 +244,20 @@ def test_a_gate_that_is_amplified_reaches_less_far(boost, low, high, heads, loss
     assert rnn_reaches(optimizer, rnn, 12) == pytest.approx(expected)
 
 
+def test_a_large_batch_lifts_the_bound_on_reach():
+    def reach(copies):
+        torch.manual_seed(0)
+        rnn, head = layers = nn.ModuleList([nn.RNN(3, 8), nn.Linear(8, 4)])
+        optimizer, x = KFAC(layers), torch.randn(1, 1, 3).expand(1, 8192 * copies, 3)
+        head(6 * rnn(x)[0]).sum().backward()
+        optimizer.step()
+        return rnn_reaches(optimizer, rnn, 8192)[1]
+
+    assert 0.6 * REACH["R"] + 1 < reach(1) < REACH["R"] - 1
+    assert reach(2) == pytest.approx(min(REACH["R"], reach(1) * 2**0.375), rel=1e-3)
+    assert reach(8) == pytest.approx(REACH["R"], rel=1e-3)
+
+
 @pytest.mark.parametrize("fill", [0, 1])
 def test_a_gate_keeps_its_reach_if_no_gradient_comes_through_a_head(fill):
     rnn, head = layers = nn.ModuleList([nn.RNN(3, 5), nn.Linear(5, 2)])

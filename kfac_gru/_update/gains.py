@@ -44,7 +44,8 @@ def set_gains(trained: list[Site], _: list[Site]) -> None:
     predictions = max((counts[site] for site in trained if site.is_head), default=math.inf)
     heads = [t for site in trained if site.is_head and (t := _trace(site.blocks[0])) is not None]
     for site, rows in counts.items():
-        trust = min(1, min(rows, predictions) / ENOUGH_ROWS) ** TRUST_POWER
+        calm = (min(rows, predictions) / ENOUGH_ROWS) ** TRUST_POWER
+        trust = min(1, calm)
         for block in (b for b in site.blocks if b.inputs.factor.average is not None):
             scales, unit = _scales_and_gain(block)
             gain = unit * (trust * _reach(block, site.is_head))
@@ -56,7 +57,8 @@ def set_gains(trained: list[Site], _: list[Site]) -> None:
                     own *= GATE_REACH.get(name[-1], 1)
                 if heads and (trace := _trace(block)) is not None:
                     most = AMPLIFIED_REACH * _amplification(trace, heads).rsqrt()
-                    gain = (unit * trust * most).clamp(LEAST_AMPLIFIED * gain, gain)
+                    # It is noise that must not be amplified, so the bound rises with any batch.
+                    gain = (unit * calm * most).clamp(LEAST_AMPLIFIED * gain, gain)
             block.scales = overwritten(block.scales, scales)
             block.gain = overwritten(block.gain, gain)
             loose = _looseness(block, scales, site.is_head, rows)
