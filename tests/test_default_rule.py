@@ -178,6 +178,12 @@ def test_outputs_that_the_loss_leaves_out_do_not_count(kernels):
     torch.testing.assert_close(sizes(lambda f, h: f(h)[-1]), sizes(lambda f, h: f(h[-1])))
 
 
+def reach_in(state, rows):
+    """Read the reach back from the gain of a block with one gate."""
+    squares = diagonal(state["A"])[0] * state["scales"].flatten() ** 2
+    return float(state["gain"] * (squares + 0.3).sum().sqrt()) / (rows / 8192) ** 0.375
+
+
 @pytest.mark.parametrize(
     ("norm", "width", "expected"),
     [
@@ -199,19 +205,12 @@ def test_a_layer_before_a_layer_norm_reaches_less_far(norm, width, expected):
 
     (gain, head), (plain, _) = gains(norm), gains(nn.Identity)
     torch.testing.assert_close(gain, plain * expected)
-    squares = diagonal(head["A"])[0] * head["scales"].flatten() ** 2
-    reach = float(head["gain"] * (squares + 0.3).sum().sqrt()) / (12 / 8192) ** 0.375
-    assert reach == pytest.approx(REACH["head"])
+    assert reach_in(head, 12) == pytest.approx(REACH["head"])
 
 
 def rnn_reaches(optimizer, rnn, rows):
     """Those of the input and of the state."""
-    found = []
-    for weight in rnn.weight_ih_l0, rnn.weight_hh_l0:
-        state = optimizer.state[weight]
-        squares = diagonal(state["A"])[0] * state["scales"].flatten() ** 2
-        found.append(float(state["gain"] * (squares + 0.3).sum().sqrt()) / (rows / 8192) ** 0.375)
-    return found
+    return [reach_in(optimizer.state[w], rows) for w in (rnn.weight_ih_l0, rnn.weight_hh_l0)]
 
 
 @pytest.mark.parametrize("loss_scale", [1, 1e-6])
