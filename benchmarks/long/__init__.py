@@ -23,9 +23,12 @@ from . import (
     digits,
     endings,
     finetune,
+    foresight,
     handwritten,
     language,
     lengths,
+    matching,
+    mixture,
     noiseless,
     phonemes,
     ppo,
@@ -50,12 +53,13 @@ OPEN = (
     *("spelling", "denoise", "spaces", "bandwidth", "keywords", "letters"),
     *("gaps", "residual", "sounds", "typos", "lengths", "sensors"),
     *("endings", "countdown", "quantiles", "capitals", "declip", "codec"),
+    *("abjad", "upsample", "swapped"),
 )
 #: Each has one trait that the ordinary tasks lack.
 SPECIAL = ("rare", "units", "teacher", "pendulum", "batch512", "epochs512", "wide", "scarce")
 #: A GRU written with `@`: plain, with weight drop, and with layer normalization.
 HANDWRITTEN = ("byhand", "weightdrop", "layernorm", "wavedrop", "wavenorm")
-SEALED = ("abjad", "upsample", "swapped")
+SEALED = ("matching", "mixture", "foresight")
 #: Tasks that are there to show training with no scheduler.
 UNSCHEDULED = ("scarce",)
 
@@ -107,6 +111,9 @@ _BUILDERS: dict[str, Callable[[Path], Task]] = {
     "abjad": abjad.task,
     "upsample": upsample.task,
     "swapped": swapped.task,
+    "matching": matching.task,
+    "mixture": mixture.task,
+    "foresight": foresight.task,
 }
 # The search for AdamW's rate and weight decay starts here, at its best, to save it some runs.
 _STARTS = {
