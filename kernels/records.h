@@ -21,22 +21,16 @@ struct Rows {               // `[count, matrices, width]`, and the sums that the
 };
 
 struct Constants {  // `_update/equation.py` explains each.
-  double memory;
   double haste;
-  double spike;
-  double base_rate;
-  double anneal_steps;
-  double least_anneal;
-  double first_warmth;
-  double warm_steps;
   double decay;
-  double most_boost;
   double bounce;
   double patience;
   double row_damping;
+  double memory;
   double stale;
-  double adam_beta;
   double adam_epsilon;
+  double base_rate;
+  double anneal_steps;
 };
 
 template <class T>
@@ -65,7 +59,6 @@ struct Verdict {  // What the stages pass on for one gate.
   double clip;
   double fresh;  // The new gradient's share in the momentum...
   double share;  // ...and in the running squares.
-  double row_share;
   double lasting;  // The old momentum's share in the new one.
   double rms;
   double size;

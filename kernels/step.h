@@ -147,13 +147,12 @@ FUNCTION void settle(const Part<T>& part, const Constants& c, index_t gate) {
   Verdict& verdict = part.verdict[gate] = Verdict{};
   if (!(square > 0 && square - square == 0)) return;
   const double usual = part.gradient_square[gate];
-  const double ratio = c.spike * c.spike * smaller(1, (part.steps[gate] + 1) / c.memory);
+  const double ratio = smaller(c.haste * (part.steps[gate] + 1), c.memory);
   if (part.steps[gate] == 1 && ratio * square < usual) part.steps[gate] = 0;
   const double steps = part.steps[gate] += 1;
   const double kept = usual > 0 ? smaller(square, ratio * usual) : square;
   verdict.moves = 1, verdict.clip = sqrt(kept / square);
-  const double hasty = c.haste / (steps + c.haste - 1);
-  verdict.share = larger(hasty, 1 / c.memory), verdict.row_share = larger(hasty, 1 - c.adam_beta);
+  verdict.share = larger(c.haste / (steps + c.haste - 1), 1 / c.memory);
   follow(part.gradient_square[gate], kept, verdict.share);
   if (!part.square) follow(part.entries[gate], sums.entries, verdict.share);
   const double entries = part.square ? double(row_count(part) * part.columns) : part.entries[gate];
@@ -164,12 +163,11 @@ FUNCTION void settle(const Part<T>& part, const Constants& c, index_t gate) {
   const double cosine = lengths > 0 ? sums.agreement / lengths : 0, agreement = larger(0, cosine);
   const double rate = rate_of(*part.weight), boldness = smaller(1, rate / c.base_rate);
   T &warmth = part.warmth[gate], &age = part.age[gate], &inertia = part.inertia[gate];
-  warmth = T(smaller(1, warmth + agreement * agreement + 1 / c.warm_steps));
+  warmth = T(smaller(1, warmth + agreement * agreement + 1 / c.memory));
   age += T(boldness * boldness / c.anneal_steps);
   inertia = T(smaller(larger(0, inertia - (cosine + c.bounce) / c.patience), -log(c.stale)));
   const double slack = exp(double(inertia));
-  verdict.size = smaller(1, c.first_warmth + warmth) * larger(c.least_anneal, 1 / sqrt(1.0 + age));
-  verdict.size *= smaller(1, c.patience / slack);
+  verdict.size = warmth / sqrt(1.0 + age) * smaller(1, c.patience / slack);
   verdict.fresh = larger((1 - part.weight->momentum) / smaller(slack, c.patience), 1 / steps);
   verdict.lasting = square < c.stale * c.stale * part.gradient_square[gate] ? 0 : 1 - verdict.fresh;
   const double size = rate * verdict.size;
@@ -247,7 +245,7 @@ FUNCTION void apply_adam(const Span<T>& s, const Part<T>& part, const Constants&
   const Verdict verdict = *part.verdict;
   const double beta = s.input->momentum, steps = *part.steps, rate = rate_of(*s.input);
   const T fresh = T((1 - beta) / (1 - pow(beta, steps)));
-  const T share = T((1 - c.adam_beta) / (1 - pow(c.adam_beta, steps)));
+  const T share = T(1 / c.memory / (1 - pow(1 - 1 / c.memory, steps)));
   const T clip = T(verdict.clip), epsilon = T(c.adam_epsilon * verdict.rms), stale = T(c.stale);
   const T size = T(rate * part.rate_factor), kept = T(1 - rate * s.input->weight_decay);
   const Lanes<T> zero{};
@@ -267,7 +265,7 @@ FUNCTION void apply(const Part<T>& part, const Constants& c, Item item) {
   const T clip = T(verdict.clip), fresh = T(verdict.fresh), steps = part.steps[item.gate];
   const bool is_block = verdict.moves && !part.square;
   const double unit = is_block ? part.rate_factor * part.gain[item.gate] * verdict.size / verdict.rms : 0;
-  const Lanes<T> zero{}, one = zero + 1, most_boost = zero + T(c.most_boost);
+  const Lanes<T> zero{}, one = zero + 1;
   const T usual = T(sqrt(double(width(part))));
   Lanes<T> large{};  // With no large input, the units are the scales, and all decay is alike.
   if (is_block)
@@ -282,7 +280,7 @@ FUNCTION void apply(const Part<T>& part, const Constants& c, Item item) {
     T stretch = T(verdict.stretch);
     if (is_block && !idle) {
       T &last = part.row_steps[piece.in_weight(row)], &average = part.row_square[piece.in_weight(row)];
-      const double gap = steps - last, share = verdict.row_share;
+      const double gap = steps - last, share = verdict.share;
       const double own = part.row_sums[piece.in_gradient(row)] * verdict.row_unit;
       const T square = T((gap == 1 ? 1 - share : pow(1 - share, gap)) * average + share * own);
       const T damped = square + T(c.row_damping);
@@ -314,11 +312,7 @@ FUNCTION void apply(const Part<T>& part, const Constants& c, Item item) {
         const Lanes<T> units = scale > least ? scale : least;
         const Lanes<T> ahead = scale * (m + fresh * (clip * at(s.grad) - m));
         const Lanes<T> held = kept * w - size * units * ahead;
-        Lanes<T> decayed = shrunk * w;
-        if (!alike) {
-          const Lanes<T> boost = units / scale;
-          decayed = kept * w / (1 + shrink * (boost < most_boost ? boost : most_boost));
-        }
+        const Lanes<T> decayed = alike ? shrunk * w : kept * w / (1 + shrink * units / scale);
         const Lanes<T> free = decayed - along * units * at(whitened);
         at.put(s.weight, w == at(s.previous) ? held : m == 0 ? held : free), at.put(s.previous, w);
       });

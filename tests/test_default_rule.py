@@ -1,5 +1,6 @@
 """The default update against its description in docs/update.md, and what its terms are for."""
 
+import copy
 import dataclasses
 import math
 
@@ -21,24 +22,23 @@ class Gate:
     def __init__(self, like):
         self.mean = torch.zeros_like(like)
         self.steps = self.gradient = self.before = self.after = self.rows = 0
-        self.warmth, self.age, self.memory = FIRST_SIZE, 0, 1
+        self.warmth, self.age, self.memory = 0, 0, 1
 
     def step(self, grad, scales, a, g, rate):
         """Return the step and the decay, for a gain and a trust of one."""
         self.steps += 1
         grad, self.mean = grad * scales, self.mean * scales
         if self.steps > 1:
-            grad = grad * min(
-                1, 2 * (min(self.steps, 100) * self.gradient) ** 0.5 / float(grad.norm())
-            )
+            longest = (min(6 * self.steps, 1000) * self.gradient) ** 0.5
+            grad = grad * min(1, longest / float(grad.norm()))
         cosine = float(torch.cosine_similarity(grad.flatten(), self.mean.flatten(), 0, 1e-99))
-        self.warmth = min(1, self.warmth + max(0, cosine) ** 2 + 1 / 600)
+        self.warmth = min(1, self.warmth + max(0, cosine) ** 2 + 1 / 1000)
         self.age += min(1, rate / 0.01) ** 2 / 2
         self.memory = min(1e4, max(1, self.memory * math.exp(-(cosine + 0.35) / 20)))
-        size = rate * self.warmth * max(0.1, (1 + self.age) ** -0.5)
+        size = rate * self.warmth * (1 + self.age) ** -0.5
         size *= min(1, 20 / self.memory)
         fresh = max(FRESH / min(20, self.memory), 1 / self.steps)
-        share = 6 / min(self.steps + 5, 600)
+        share = 6 / (self.steps + 5)
         self.mean = self.mean + fresh * (grad - self.mean)
         ahead = self.mean + fresh * (grad - self.mean)
         self.mean = self.mean / scales
@@ -47,16 +47,35 @@ class Gate:
         self.before += share * (float(ahead.square().sum()) - self.before)
         self.after += share * (float(whitened.square().sum()) - self.after)
         relative = whitened.square().sum(1, keepdim=True) / (self.after / len(grad))
-        self.rows = self.rows + 6 / (self.steps + 5) * (relative - self.rows)
-        stretch = (min(self.before, FRESH * self.gradient) / self.after / (self.rows + 0.01)) ** 0.5
+        self.rows = self.rows + share * (relative - self.rows)
+        stretch = (min(self.before, FRESH * self.gradient) / self.after / (self.rows + 0.05)) ** 0.5
         rms = (self.gradient / grad.numel()) ** 0.5
         decay = DECAY * size**2 * min(fresh, float(ahead.square().sum()) / self.gradient)
         return size * stretch * whitened / rms, decay
 
 
-FIRST_SIZE, FRESH, DECAY, DAMPING_A, DAMPING_G, KNEE = 0.1, 0.16, 4200, 0.004, 0.05, 2.5
-REACH = {"head": 90, "R": 38, "W": 28, "r": 3, "i": 1.6}
-LOOSENESS = {"head": 2 / 30, "R": 4 / 32, "W": 3 / 32}
+FRESH, DECAY, DAMPING_A, DAMPING_G, KNEE, REACH = 0.16, 10000, 0.004, 0.05, 2.5, 32
+LOOSENESS = {"head": 2 / 30, "R": 1, "W": 3 / 4}
+
+
+def trust(rows, amplification=1):
+    return (1 + 16384 * min(max(amplification, 1), 4) / rows) ** -0.375
+
+
+def output_squares(gru, head, x, dy):
+    """The squared norm of each gate's output gradients, from an unrolled GRU."""
+    w = nn.functional.linear(x, gru.weight_ih_l0, gru.bias_ih_l0)
+    terms, states = [], [x.new_zeros(x.shape[1], 4)]
+    for own in w:
+        terms.append(nn.functional.linear(states[-1], gru.weight_hh_l0, gru.bias_hh_l0))
+        reset, keep, _ = (own + terms[-1]).sigmoid().chunk(3, 1)
+        states.append((own[:, 8:] + reset * terms[-1][:, 8:]).tanh().lerp(states[-1], keep))
+    first, *later = torch.autograd.grad(torch.stack(states[1:]) @ head.weight.T, [w, *terms], dy)
+    found = {"head": dy.square().sum()}
+    for side, grad in (("W", first), ("R", torch.stack(later))):
+        gates = zip("rih", grad.chunk(3, 2), strict=True)
+        found |= {f"gru.l0.{side}{name}": own.square().sum() for name, own in gates}
+    return found
 
 
 @pytest.mark.parametrize("kernels", [True, False])
@@ -75,24 +94,30 @@ def test_it_follows_its_description(kernels):
 
     x, dy = torch.randn(5, 6, 3).double().sign() * 0.9, torch.randn(5, 6, 2).double()
     gates, memories = {name: Gate(m) for name, m in matrices(torch.detach).items()}, []
+    traces = {}
     # A reversal, a spike and a lull, then a gradient that bounces for long, and a steady one.
     for step, scale in enumerate([1, -1.5, 100, 1, 0.01, *[-9, 9] * 60, *[1] * 170]):
         rate = optimizer.param_groups[0]["lr"] = 0.001 if step < 130 else 0.012
+        for name, square in output_squares(*copy.deepcopy((gru, head)), x, dy * scale).items():
+            traces[name] = 0.65 * traces.get(name, square) + 0.35 * square
         head(gru(x)[0]).backward(dy * scale)
         before, grads = matrices(torch.detach), matrices(lambda p: p.grad)
         optimizer.step()
         optimizer.zero_grad()
         weights = {"head": head.weight, "W": gru.weight_ih_l0, "R": gru.weight_hh_l0}
+        norms = {name: float(trace) ** 0.5 for name, trace in traces.items()}
+        loudest = max(norm for name, norm in norms.items() if name != "head")
         for name, (a, g) in optimizer.factors().items():
             kind = name if name == "head" else name[-2]
             scales = optimizer.state[weights[kind]]["scales"][0, 0]
             assert (scales >= 1).all()
             a = a * scales * scales[:, None]
-            reach = REACH[kind] * REACH.get(name[-1], 1)
-            gain = reach * (30 / 8192) ** 0.375 / (a.trace() + 0.3 * len(a)) ** 0.5
+            reach = REACH * (4 if kind == "head" else min(4, (loudest / norms[name]) ** 0.5))
+            reach *= trust(30, norms[name] / norms["head"])
+            gain = reach / (a.trace() + 0.3 * len(a)) ** 0.5
             change, decay = gates[name].step(grads[name], scales, a, g, rate)
             expected = before[name].clone()
-            expected[:, :-1] /= 1 + (30 / 8192) ** 0.75 * decay * LOOSENESS[kind]
+            expected[:, :-1] /= 1 + trust(30) ** 2 * decay * LOOSENESS[kind]
             expected -= gain * change * scales
             moved = matrices(torch.detach)[name]
             assert_near(moved - before[name], expected - before[name], 1e-8, name)
@@ -159,9 +184,9 @@ def test_the_rows_that_count_are_the_predictions():
         optimizer = KFAC(model)
         model[1](model[0](torch.randn(8, 5, 3))[0][outputs]).sum().backward()
         optimizer.step()
-        return optimizer.state[model[0].weight_ih_l0]["gain"]
+        return optimizer.state[model[0].weight_ih_l0]["gain"][2]  # The loudest gate's.
 
-    torch.testing.assert_close(gain(slice(None)), 8**0.375 * gain(-1))
+    torch.testing.assert_close(gain(slice(None)), trust(40) / trust(5) * gain(-1))
 
 
 @pytest.mark.parametrize("kernels", [True, False])
@@ -178,45 +203,40 @@ def test_outputs_that_the_loss_leaves_out_do_not_count(kernels):
     torch.testing.assert_close(sizes(lambda f, h: f(h)[-1]), sizes(lambda f, h: f(h[-1])))
 
 
-def reach_in(state, rows):
-    """Read the reach back from the gain of a block with one gate."""
+def reach_in(state):
+    """Read the reach times the trust back from the gain of a block with one gate."""
     squares = diagonal(state["A"])[0] * state["scales"].flatten() ** 2
-    return float(state["gain"] * (squares + 0.3).sum().sqrt()) / (rows / 8192) ** 0.375
+    return float(state["gain"] * (squares + 0.3).sum().sqrt())
 
 
 @pytest.mark.parametrize(
-    ("norm", "width", "expected"),
+    ("norm", "width", "amplification"),
     [
-        (nn.LayerNorm, 8, 0.6),
-        (lambda _: nn.Softmax(1), 8, 0.6),
+        (nn.LayerNorm, 8, 4),
+        (lambda _: nn.Softmax(1), 8, 4),
         (nn.RMSNorm, 8, 1),
         (nn.LayerNorm, 700, 1),  # Its G is diagonal.
     ],
 )
-def test_a_layer_before_a_layer_norm_reaches_less_far(norm, width, expected):
-    def gains(kind):
-        torch.manual_seed(0)
-        model = nn.Sequential(nn.Linear(3, width), kind(width), nn.Tanh(), nn.Linear(width, 4))
-        optimizer = KFAC(model)
-        # These gradients sum to zero at the head too, which keeps its reach.
-        nn.functional.cross_entropy(model(torch.randn(12, 3)), torch.arange(12) % 4).backward()
-        optimizer.step()
-        return optimizer.state[model[0].weight]["gain"], optimizer.state[model[3].weight]
-
-    (gain, head), (plain, _) = gains(norm), gains(nn.Identity)
-    torch.testing.assert_close(gain, plain * expected)
-    assert reach_in(head, 12) == pytest.approx(REACH["head"])
+def test_a_layer_before_a_layer_norm_is_trusted_less(norm, width, amplification):
+    model = nn.Sequential(nn.Linear(3, width), norm(width), nn.Tanh(), nn.Linear(width, 4))
+    optimizer = KFAC(model)
+    # These gradients sum to zero at the head too, which keeps its trust.
+    nn.functional.cross_entropy(model(torch.randn(12, 3)), torch.arange(12) % 4).backward()
+    optimizer.step()
+    found = [reach_in(optimizer.state[layer.weight]) for layer in model[::3]]
+    assert found == pytest.approx([2 * REACH * trust(12, amplification), 4 * REACH * trust(12)])
 
 
-def rnn_reaches(optimizer, rnn, rows):
+def rnn_reaches(optimizer, rnn):
     """Those of the input and of the state."""
-    return [reach_in(optimizer.state[w], rows) for w in (rnn.weight_ih_l0, rnn.weight_hh_l0)]
+    return [reach_in(optimizer.state[w]) for w in (rnn.weight_ih_l0, rnn.weight_hh_l0)]
 
 
 @pytest.mark.parametrize("loss_scale", [1, 1e-6])
 @pytest.mark.parametrize("heads", [1, 2])
-@pytest.mark.parametrize(("boost", "low", "high"), [(1, 38, 38), (5, 23, 37), (100, 22.8, 22.8)])
-def test_a_gate_that_is_amplified_reaches_less_far(boost, low, high, heads, loss_scale):
+@pytest.mark.parametrize(("boost", "low", "high"), [(1, 0, 1), (5, 1, 4), (100, 4, math.inf)])
+def test_a_gate_that_is_amplified_is_trusted_less(boost, low, high, heads, loss_scale):
     torch.manual_seed(0)
     layers = nn.ModuleList([nn.RNN(3, 8), *(nn.Linear(8, 4) for _ in range(heads))]).double()
     (rnn, *lasts), x = layers, torch.randn(4, 3, 3).double()
@@ -233,39 +253,36 @@ def test_a_gate_that_is_amplified_reaches_less_far(boost, low, high, heads, loss
     for term in terms:
         states.append((term + states[-1] @ rnn.weight_hh_l0.T).tanh())
     usual = backward(torch.stack(states[1:]))
-    most = 50 * float(terms.grad.square().sum() / usual) ** -0.25
-    expected = [min(REACH[side], max(0.6 * REACH[side], most)) for side in "WR"]
-    assert low <= round(expected[1], 6) <= high
+    amplification = float(terms.grad.square().sum() / usual) ** 0.5
+    assert low < amplification < high
 
     (optimizer := KFAC(layers)).zero_grad()
     backward(rnn(x)[0])
     optimizer.step()
-    assert rnn_reaches(optimizer, rnn, 12) == pytest.approx(expected)
+    assert rnn_reaches(optimizer, rnn) == pytest.approx([REACH * trust(12, amplification)] * 2)
 
 
-def test_a_large_batch_lifts_the_bound_on_reach():
-    def reach(copies):
-        torch.manual_seed(0)
+def test_a_large_batch_earns_an_amplified_gate_its_trust_back():
+    def reach(rows):
         rnn, head = layers = nn.ModuleList([nn.RNN(3, 8), nn.Linear(8, 4)])
-        optimizer, x = KFAC(layers), torch.randn(1, 1, 3).expand(1, 8192 * copies, 3)
-        head(6 * rnn(x)[0]).sum().backward()
+        optimizer = KFAC(layers)
+        head(100 * rnn(torch.randn(1, rows, 3))[0]).sum().backward()
         optimizer.step()
-        return rnn_reaches(optimizer, rnn, 8192)[1]
+        return rnn_reaches(optimizer, rnn)[1]
 
-    assert 0.6 * REACH["R"] + 1 < reach(1) < REACH["R"] - 1
-    assert reach(2) == pytest.approx(min(REACH["R"], reach(1) * 2**0.375), rel=1e-3)
-    assert reach(8) == pytest.approx(REACH["R"], rel=1e-3)
+    assert reach(2**10) < 0.25 * REACH
+    assert 0.9 * REACH < reach(2**18) < REACH
 
 
 @pytest.mark.parametrize("fill", [0, 1])
-def test_a_gate_keeps_its_reach_if_no_gradient_comes_through_a_head(fill):
+def test_a_gate_keeps_its_trust_if_no_gradient_comes_through_a_head(fill):
     rnn, head = layers = nn.ModuleList([nn.RNN(3, 5), nn.Linear(5, 2)])
     nn.init.constant_(head.weight, fill)
     optimizer, states = KFAC(layers), rnn(torch.randn(4, 3, 3))[0]
     ((1 - fill) * head(states).sum() + fill * states.square().sum()).backward()
     optimizer.step()
     rows = 1 if fill else 12  # A head with no gradient counts no predictions.
-    assert rnn_reaches(optimizer, rnn, rows) == pytest.approx([REACH["W"], REACH["R"]])
+    assert rnn_reaches(optimizer, rnn) == pytest.approx([REACH * trust(rows)] * 2)
 
 
 def test_every_layer_that_feeds_no_other_is_a_head():

@@ -270,13 +270,12 @@ def as_parametrization(module, name):
         (MODELS["wired"], []),
     ],
 )
-def test_only_a_weight_under_dropout_gets_a_flat_root(build, dropped):
+def test_only_a_weight_under_dropout_gets_no_root(build, dropped):
     model = new_model(build)
     optimizer = KFAC(model)
     run(model, optimizer, range(4))
     roots = {n: optimizer.state[p].get("A_root") for n, p in model.named_parameters()}
-    dense = {n: own for n, own in roots.items() if own is not None and own.dim() == 3}
-    assert [n for n, own in dense.items() if torch.linalg.cond(own).max() < 1.5] == dropped
+    assert [n for n, own in roots.items() if own is not None and not own.numel()] == dropped
 
 
 @pytest.mark.parametrize("kernels", [True, False])

@@ -31,15 +31,18 @@ def is_dense(recipe: Settings, width: int, other: int, is_left: bool = False) ->
     return width <= recipe.max_dense and not lopsided
 
 
-def root_rank(recipe: Settings, block: Block, factor: Factor, rows: int) -> int | None:
+def root_rank(recipe: Settings, site: Site, block: Block, factor: Factor) -> int | None:
     """Return the rank of a factor's roots: zero for whole ones, and ``None`` for none at all.
 
     Applying a whole root costs ``width / 3N`` of the layer's work, and one of rank ``r`` costs
     ``2r / 3N``. The rank is a power of two, so that batches of varying size seldom change it.
     A table does no arithmetic of its own, and its root meets all its rows, however few are in use.
     A left root of any rank takes three passes over memory, which so few rows cannot repay.
+    Dropout on a weight adds white noise to its gradient, which any root would amplify.
     """
-    width = factor.shape[1]
+    width, rows = factor.shape[1], site.load
+    if site.is_dropped:
+        return None
     if not recipe._needs.frugal or len(factor.shape) == 2:
         return 0
     if block.kind == "embedding" and width > _SMALL / 2 and len(block.weight) > 2 * rows:
@@ -56,13 +59,13 @@ def root_interval(recipe: Settings, sites: Sequence[Site], step: int) -> int:
     interval = int(recipe._at("inverse_interval", step))
     if not recipe._needs.frugal or recipe.inverse_interval != recipe._defaults["inverse_interval"]:
         return interval
-    blocks = [(site.load, block) for site in sites for block in site.blocks]
-    work = sum(6 * rows * b.weight.numel() for rows, b in blocks if b.kind != "embedding")
+    blocks = [(site, block) for site in sites for block in site.blocks]
+    work = sum(6 * site.load * b.weight.numel() for site, b in blocks if b.kind != "embedding")
     sides = {
         side.factor: side
-        for rows, block in blocks
+        for site, block in blocks
         for side in block.sides
-        if root_rank(recipe, block, side.factor, rows) is not None
+        if root_rank(recipe, site, block, side.factor) is not None
     }
     share = sum(map(_root_work, sides.values())) / (work + _STEP_OVERHEAD)
     longest = recipe._at("inverse_interval", 10**9)

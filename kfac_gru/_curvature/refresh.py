@@ -20,9 +20,6 @@ from .units import input_scales, scaled
 
 _JOB_ELEMENTS = 2**13  # Smaller matrices of one factor, such as a depthwise layer's, go together.
 _BATCH_ELEMENTS = 2**23  # Equal jobs are stacked up to this size, to bound the workspace.
-# Dropout on a weight adds white noise to its gradient, which the roots would amplify. With this
-# much damping, they only hold back the strongest directions.
-_DROPPED_DAMPING = 30
 
 
 @dataclass(eq=False)
@@ -54,7 +51,7 @@ def refresh(
     needs: list[tuple[Side, Tensor, list[int], int]] = []
     for site, block in ((s, block) for s in sites for block in s.blocks):
         for side, power, damping in dampings(site, block, recipe, step):
-            rank = root_rank(recipe, block, side.factor, site.load)
+            rank = root_rank(recipe, site, block, side.factor)
             if keeps_forms and block.gain is not None:
                 rank = None if side.roots is None else side.rank
             if rank is None:
@@ -121,11 +118,10 @@ def dampings(
         level_a, level_g = (diagonal(_without_bias(s, recipe)).mean(1) for s in (a, g))
         ratio = level_a[list(a.index)] / level_g[list(g.index)]
         pi = torch.where(ratio.isfinite() & (ratio > 0), ratio.sqrt(), pi)
-    more = _DROPPED_DAMPING * site.is_dropped
     unseen = _unseen(a, site.load, recipe)
     sides = [
-        (a, recipe.input_power, recipe._at("input_damping", step) * pi + more + unseen),
-        (g, recipe.gradient_power, recipe._at("gradient_damping", step) / pi + more),
+        (a, recipe.input_power, recipe._at("input_damping", step) * pi + unseen),
+        (g, recipe.gradient_power, recipe._at("gradient_damping", step) / pi),
     ]
     return [side for side in sides if side[1]]
 

@@ -13,36 +13,26 @@ from torch import Tensor
 
 
 class Constants(NamedTuple):
-    #: Steps that the running squares remember: long against the gaps between rare events.
-    memory: float = 100
-    #: A young run remembers one step in so many, or its first large gradients would stall it.
+    #: A running square remembers one in so many of the steps so far: early gradients are large.
     haste: float = 6
-    #: A gradient is clipped at this many times its running norm, which no rare event reaches.
-    spike: float = 20
-    #: The default ``lr``. A lower rate anneals and decays less, by the square of the ratio.
-    base_rate: float = 0.01
-    #: The recipe's.
-    anneal_steps: float = math.inf
-    least_anneal: float = 0.1
-    #: The first step's share of the full size...
-    first_warmth: float = 0.1
-    #: ...to which this many steps add a whole one, even if gradients never agree.
-    warm_steps: float = 600
     #: Weights decay by this times the square of the step, as fast as a random walk would grow them.
-    decay: float = 4200
-    #: The most by which a weight that is too large for its input decays faster.
-    most_boost: float = 30
+    decay: float = 10000
     #: Noise gives gradient and momentum a cosine near -0.1, and overshooting one near -0.7.
     bounce: float = 0.35
     #: The momentum's memory follows that cosine over so many steps, and grows so much at most.
     patience: float = 20
     #: Added to a row's running square, as a part of the usual one.
-    row_damping: float = 0.01
-    #: Momentum ends once it is idle and this small against the usual gradient, or a gradient is.
+    row_damping: float = 0.05
+
+    # The others are not fitted.
+    #: Adam's ``1 / (1 - β₂)``: the most steps that a running square remembers.
+    memory: float = 1000
+    #: What counts as nothing beside the usual gradient, and Adam's epsilon as a part of that.
     stale: float = 1e-4
-    #: Adam's second beta, which the rows' squares share, and its epsilon over the usual gradient.
-    adam_beta: float = 0.999
     adam_epsilon: float = 1e-6
+    #: The default ``lr``, and the recipe's setting.
+    base_rate: float = 0.01
+    anneal_steps: float = math.inf
 
 
 @dataclass
@@ -55,7 +45,7 @@ class Memory:
         gradient_square, momentum_square, direction_square: running squared norms of the gradient,
             of the momentum before the roots, and of that after them.
         entries: the running count of those that have a gradient.
-        warmth: what has been added to ``first_warmth``.
+        warmth: the part of their full size that steps have reached.
         age: in units of ``anneal_steps``.
         inertia: the logarithm of the factor by which a fresh gradient counts for less than usual.
         row_square, row_steps: each row's running square after the roots, as a part of the usual
@@ -98,50 +88,48 @@ class Given:
 
 def block_step(w: Tensor, g: Tensor, s: Memory, k: Given, c: Constants) -> tuple[Tensor, Tensor]:
     """Return the step for a rate of one, and the decay, from ``[gates, rows, columns]``."""
-    # Every scale moves slowly. So the step is linear in the gradient, and rests at its zero mean.
+    # Every norm moves slowly. So the step is linear in the gradient, and rests at its zero mean.
     moves, clip, share = _observe(own := _square(g * k.scales), s.steps, s.gradient_square, c)
     g, active = g * clip, g.any(2, keepdim=True)
-    cosine = _cosine(g * k.scales, s.momentum * k.scales * active)
     rms = (s.gradient_square / s.entries.lerp_(_square(g.sign()), share)).sqrt()
 
-    # Steps warm up while gradients agree and anneal with age. While they bounce, the momentum
-    # lengthens, and once that is spent the steps shrink.
-    s.warmth.add_(moves * (cosine.relu().square() + 1 / c.warm_steps)).clamp_(max=1)
+    # Steps warm up while gradients agree, and anneal with age. Bouncing adds inertia.
+    cosine = _cosine(g * k.scales, s.momentum * k.scales * active)
+    s.warmth.add_(moves * (cosine.relu().square() + 1 / c.memory)).clamp_(max=1)
     s.age.add_(moves * (k.rate / c.base_rate).clamp(max=1) ** 2 / c.anneal_steps)
     s.inertia.sub_(moves * (cosine + c.bounce) / c.patience).clamp_(0, -math.log(c.stale))
-    size = (c.first_warmth + s.warmth).clamp(max=1) * (1 + s.age).rsqrt().clamp(min=c.least_anneal)
-    size = size * (c.patience / s.inertia.exp()).clamp(max=1)
+    size = s.warmth * (1 + s.age).rsqrt() * (c.patience / s.inertia.exp()).clamp(max=1)
     fresh = torch.maximum((1 - k.beta) / s.inertia.exp().clamp(max=c.patience), 1 / s.steps)
-    s.momentum.mul_(~active | (own >= c.stale**2 * s.gradient_square))
 
     # Nesterov's momentum goes through the roots, but for entries that something else holds still.
-    m = _unless_stale(s.momentum.lerp(g, fresh), g, w, c.stale * rms / k.scales)
-    s.momentum.copy_(m.where(active, s.momentum))
-    ahead = m.lerp(g, fresh) * k.scales
-    free = active & (w != s.previous) & (m != 0)
-    s.previous.copy_(w.where(active, s.previous))
-    direction, square = k.whiten(ahead.where(free, 0)), _square(ahead.where(free, 0))
-    noise = (square / s.gradient_square).minimum(fresh)  # A longer momentum is signal.
-    usual = s.direction_square.lerp_(_square(direction.where(active, 0)), share)
-    root, gap = _rows(s, direction.square().mean(2, True) * s.entries / usual, active, k, c)
-    # A steady gradient takes steps no longer than noise does, since they all add up.
-    length = s.momentum_square.lerp_(square, share).minimum((1 - k.beta) * s.gradient_square)
-    direction = direction * root * (length / usual).sqrt()
-    decay = c.decay * k.decay * (k.rate * size) ** 2 * noise * gap
+    m = s.momentum * (own >= c.stale**2 * s.gradient_square)
+    m = _unless_stale(m.lerp(g, fresh), g, w, c.stale * rms / k.scales)
+    ahead, free = m.lerp(g, fresh) * k.scales, active & (w != s.previous) & (m != 0)
+    d, square = k.whiten(ahead.where(free, 0)), _square(ahead.where(free, 0))
 
-    # Back to the weights' units. A large input's weights start far too large: until they have
-    # shrunk, their steps keep up with their size, and they decay faster.
+    # All rows get one length: the momentum's, but no more than noise gives it.
+    usual, gap = s.direction_square.lerp_(_square(d.where(active, 0)), share), s.steps - s.row_steps
+    rows = (d.square().mean(2, keepdim=True) * s.entries / usual).nan_to_num(0, 0)
+    rows = (1 - share) ** gap * s.row_square + share * rows
+    length = s.momentum_square.lerp_(square, share).minimum((1 - k.beta) * s.gradient_square)
+    d = d * (rows + c.row_damping) ** -k.row_power * (length / usual).sqrt()
+
+    # Weights that are too large for their input take larger steps, and decay faster.
     units = k.scales.maximum((math.sqrt(w.shape[2]) * w.abs()).clamp(max=1))
-    change = k.gain * size * units * direction.nan_to_num(0).where(free, ahead) / rms
-    decay = decay * (units / k.scales).clamp(max=c.most_boost)
+    change = k.gain * size * units * d.nan_to_num(0).where(free, ahead) / rms
+    noise = (square / s.gradient_square).minimum(fresh) * gap.clamp(max=c.memory)
+    decay = c.decay * k.decay * (k.rate * size) ** 2 * noise * units / k.scales
+
+    for old, new in (s.momentum, m), (s.previous, w), (s.row_square, rows), (s.row_steps, s.steps):
+        old.copy_(new.where(active, old))
     return change.where(active, 0), decay.where(free, 0)
 
 
 def adam_step(w: Tensor, g: Tensor, s: dict[str, Tensor], beta: float, c: Constants) -> Tensor:
     """Return Adam's step for a rate of one, with the same clip and a relative epsilon."""
     moves, clip, _ = _observe(_square(g), s["steps"], s["gradient_square"], c)
-    g, steps = g * clip, s["steps"]
-    fresh, share = (((1 - b) / (1 - b**steps)).where(steps > 1, 1) for b in (beta, c.adam_beta))
+    g, steps, betas = g * clip, s["steps"], (beta, 1 - 1 / c.memory)
+    fresh, share = (((1 - b) / (1 - b**steps)).where(steps > 1, 1) for b in betas)
     spread = s["square"].lerp_(g * g, share * moves).sqrt()
     spread += c.adam_epsilon * (s["gradient_square"] / g.numel()).sqrt()
     m = _unless_stale(s["momentum"].lerp(g, fresh), g, w, c.stale * spread)
@@ -153,19 +141,16 @@ def _observe(square: Tensor, steps: Tensor, usual: Tensor, c: Constants) -> tupl
     """Count a gradient, and add it to the ``usual`` square.
 
     Returns whether it is not zero, the factor that clips it, and its share in running averages.
+    An event that comes once in ``n`` steps has at most ``n`` times the mean square. So the clip
+    spares all that are common enough for the memory to hold.
     """
-    # The first steps clip sooner, since each counts for more.
-    moves, ratio = square > 0, c.spike**2 * ((steps + 1) / c.memory).clamp(max=1)
+    moves, ratio = square > 0, (c.haste * (steps + 1)).clamp(max=c.memory)
     # The very first has nothing to be clipped at. If the second shows it up, it is forgotten.
     steps.masked_fill_(moves & (steps == 1) & (ratio * square < usual), 0).add_(moves)
     kept = square.minimum(ratio * usual).where(usual > 0, square)
-    share = moves * _share(steps, c.memory, c)
+    share = moves * (c.haste / (steps + c.haste - 1)).clamp(1 / c.memory, 1)
     usual.lerp_(kept, share)
     return moves, (kept / square).nan_to_num(0).sqrt(), share
-
-
-def _share(steps: Tensor, memory: float, c: Constants) -> Tensor:
-    return (c.haste / (steps + c.haste - 1)).clamp(1 / memory, 1)
 
 
 def _square(matrices: Tensor) -> Tensor:
@@ -180,16 +165,3 @@ def _cosine(a: Tensor, b: Tensor) -> Tensor:
 def _unless_stale(m: Tensor, g: Tensor, w: Tensor, least: Tensor) -> Tensor:
     """End the momentum of a masked entry: at once if it is pruned, and else once it has faded."""
     return m.where((g != 0) | ((w != 0) & (m.abs() >= least)), 0)
-
-
-def _rows(s: Memory, square: Tensor, active: Tensor, k: Given, c: Constants) -> tuple[Tensor, ...]:
-    """Return what brings each row to the usual size, and how many steps of decay it is owed.
-
-    The running squares see every batch, where a sampled factor misses most of a rare word. They
-    also even out what a damped or low-rank root leaves, such as the gates in one matrix.
-    """
-    gap, share = s.steps - s.row_steps, _share(s.steps, 1 / (1 - c.adam_beta), c)
-    blend = (1 - share) ** gap * s.row_square + share * square.nan_to_num(0, 0)
-    s.row_square.copy_(blend.where(active, s.row_square))
-    s.row_steps.copy_(s.steps.where(active, s.row_steps))
-    return (s.row_square + c.row_damping) ** -k.row_power, gap.clamp(max=c.memory)

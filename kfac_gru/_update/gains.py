@@ -10,59 +10,37 @@ from .._curvature.factor import diagonal
 from .._curvature.site import Site
 from .._curvature.units import input_scales
 
-#: Later layers amplify what a hidden one changes, and nothing amplifies a head.
-#: "input" is for the projections into a recurrent or an attention layer.
-REACH = {"head": 90.0, "dense": 60.0, "state": 38.0, "input": 28.0, "embedding": 24.0}
-#: A sigmoid passes on less of a change than a tanh does. A GRU's reset gate then meets a tanh too.
-GATE_REACH = {"r": 3.0, "i": 1.6, "f": 1.6, "o": 1.6}
-#: Under dropout a weight's roots are nearly flat, so a step of one length moves the outputs more.
-DROPPED_REACH = 0.6
-#: A recurrent gate that later steps and layers amplify by ``α`` reaches at most this over ``√α``...
-AMPLIFIED_REACH = 50.0
-#: ...but keeps this part of its reach. So does a dense layer that a layer norm amplifies.
-LEAST_AMPLIFIED = 0.6
+#: That of a table, of attention, and of a recurrent layer's loudest gate.
+REACH = 32.0
+#: In multiples of that. Nothing amplifies what a head changes, so no gate reaches further.
+DENSE, HEAD = 2.0, 4.0
 #: The gradient of fewer rows is noisier, and gets smaller steps.
-ENOUGH_ROWS, TRUST_POWER = 8192, 0.375
-#: A layer with fewer inputs decays less.
-ENOUGH_INPUTS = 32
-FIRST_TRUST = 0.4  # Until a block has had rows.
+ENOUGH_ROWS, TRUST_POWER = 16384, 0.375
+#: Noise that later layers amplify counts for more, but at most so many times.
+MOST_AMPLIFIED = 4.0
 #: Added to each input's mean square. Without it, a model that shrinks a layer's inputs to escape
 #: the noise of its steps would only get larger steps.
 LEAST_SQUARE = 0.3
 
 
-def first_gain(block: Block) -> float:
-    """Return the gain of a block that has no factors yet."""
-    inputs = 1 if block.kind == "embedding" else block.shape[2]  # Those that act at once.
-    return _reach(block, False) * FIRST_TRUST / math.sqrt(inputs)
-
-
 def set_gains(trained: list[Site], _: list[Site]) -> None:
     """Give each block that has factors its ``scales``, its ``gain`` and its ``decay``."""
+    heads = [site for site in trained if site.is_head]
     # A layer's gradient has no more independent terms than the model makes predictions.
-    counts = {site: _rows(site) for site in trained}
-    predictions = max((counts[site] for site in trained if site.is_head), default=math.inf)
-    heads = [t for site in trained if site.is_head and (t := _trace(site.blocks[0])) is not None]
-    for site, rows in counts.items():
-        calm = (min(rows, predictions) / ENOUGH_ROWS) ** TRUST_POWER
-        trust = min(1, calm)
+    predictions = max(map(_rows, heads), default=math.inf)
+    traces = [t.sum() for site in heads if (t := _trace(site.blocks[0])) is not None]
+    usual = torch.stack([t.to(traces[0]) for t in traces]).mean() if traces else None
+    for site in trained:
+        rows = _rows(site)
+        counted = min(rows, predictions)
         for block in (b for b in site.blocks if b.inputs.factor.average is not None):
-            scales, unit = _scales_and_gain(block)
-            gain = unit * (trust * _reach(block, site.is_head))
-            gain *= DROPPED_REACH if site.is_dropped else 1
-            if block.kind == "dense" and not site.is_head:
-                gain = torch.where(_is_normalized(block), gain * LEAST_AMPLIFIED, gain)
-            if block.kind == "recurrent":
-                for own, name in zip(gain, block.names, strict=True):
-                    own *= GATE_REACH.get(name[-1], 1)
-                if heads and (trace := _trace(block)) is not None:
-                    most = AMPLIFIED_REACH * _amplification(trace, heads).rsqrt()
-                    # It is noise that must not be amplified, so the bound rises with any batch.
-                    gain = (unit * calm * most).clamp(LEAST_AMPLIFIED * gain, gain)
+            scales, unit = _scales_and_unit(block)
+            noise = ENOUGH_ROWS / counted * _amplification(site, block, usual)
+            gain = unit * _reach(site, block) * (1 + noise) ** -TRUST_POWER
+            decay = torch.full_like(gain, (1 + ENOUGH_ROWS / counted) ** (-2 * TRUST_POWER))
             block.scales = overwritten(block.scales, scales)
             block.gain = overwritten(block.gain, gain)
-            loose = _looseness(block, scales, site.is_head, rows)
-            block.decay = overwritten(block.decay, torch.full_like(gain, trust**2) * loose)
+            block.decay = overwritten(block.decay, decay * _looseness(site, block, scales, rows))
 
 
 def _rows(site: Site) -> float:
@@ -72,27 +50,54 @@ def _rows(site: Site) -> float:
     return max(1, site.load * share)
 
 
-def _looseness(block: Block, scales: Tensor, is_head: bool, rows: float) -> Tensor | float:
+def _reach(site: Site, block: Block) -> Tensor | float:
+    """Return each gate's. One with a quarter of the gradient of the loudest goes twice as far."""
+    if site.is_head or block.kind == "dense":
+        return REACH * (HEAD if site.is_head else DENSE)
+    if block.kind != "recurrent" or (trace := _trace(block)) is None:
+        return REACH
+    loudest = torch.cat([t for own in site.blocks if (t := _trace(own)) is not None]).max()
+    return REACH * (loudest / trace).nan_to_num(1).pow(0.25).clamp(max=HEAD)
+
+
+def _amplification(site: Site, block: Block, usual: Tensor | None) -> Tensor | float:
+    """Return how much the noise in each gate's steps counts, given a head's ``usual`` trace.
+
+    Later steps and layers enlarge a change of a gate's outputs. Backward takes the heads' gradients
+    through the same Jacobians, and enlarges them as much. A dense layer may hold all gates of a
+    cell, which no one measure fits, so it counts only as being before a layer norm or not.
+    """
+    if site.is_dropped:  # It has no roots, so a step of one length moves the outputs more.
+        return MOST_AMPLIFIED
+    if block.kind == "dense" and not site.is_head:
+        return 1 + (MOST_AMPLIFIED - 1) * _is_normalized(block)
+    if block.kind != "recurrent" or usual is None or (trace := _trace(block)) is None:
+        return 1
+    return (trace / usual.to(trace)).sqrt().nan_to_num(0, 0).clamp(1, MOST_AMPLIFIED)
+
+
+def _looseness(site: Site, block: Block, scales: Tensor, rows: float) -> Tensor | float:
     """Return the part of the decay that a block needs, since the loss itself holds the rest.
 
-    It holds a head as far as a batch has rows for each output, and a layer that has few inputs.
-    A large input counts as many, since it is the decay that brings its weights down to size.
+    It holds a head as far as a batch has rows for each output, and another layer as far as that
+    has outputs for each input. A large input counts as many, since it is the decay that brings
+    its weights down to size.
     """
     _, outputs, inputs = block.arrangement.shape
     if block.kind == "embedding":
         return 1
-    if is_head:
+    if site.is_head:
         return min(1, outputs / rows)
     sizes = 1 / scales[..., :inputs].clamp(max=1)
-    return (sizes.sum(2, keepdim=True) / ENOUGH_INPUTS).clamp(max=1)
+    return (sizes.sum(2, keepdim=True) / outputs).clamp(max=1)
 
 
 def _is_normalized(block: Block) -> Tensor:
-    """Tell for each gate whether its output gradients sum to zero, as before a layer norm."""
+    """Return 1 for each gate whose output gradients sum to zero, as before a layer norm."""
     g = block.gradients.factor.average
     assert g is not None
     g = g[list(block.gradients.index)]
-    return (g.flatten(1).sum(1) < 1e-3 * diagonal(g).sum(1)).view(-1, 1, 1)
+    return (g.flatten(1).sum(1) < 1e-3 * diagonal(g).sum(1)).to(g).view(-1, 1, 1)
 
 
 def _trace(block: Block) -> Tensor | None:
@@ -103,21 +108,7 @@ def _trace(block: Block) -> Tensor | None:
     return trace.average[list(block.gradients.index)].unsqueeze(2)
 
 
-def _amplification(trace: Tensor, heads: list[Tensor]) -> Tensor:
-    """Return how much later layers enlarge a change of each gate's outputs, or 0 if unknown.
-
-    Backward takes the heads' gradients through the same Jacobians, and enlarges them as much.
-    """
-    usual = torch.stack([head.sum().to(trace) for head in heads]).mean()
-    return (trace / usual).sqrt().nan_to_num(0, 0)
-
-
-def _reach(block: Block, is_head: bool) -> float:
-    role = "head" if is_head else "state" if block.feedback else block.kind
-    return REACH.get(role, REACH["input"])
-
-
-def _scales_and_gain(block: Block) -> tuple[Tensor, Tensor]:
+def _scales_and_unit(block: Block) -> tuple[Tensor, Tensor]:
     """Return each column's scale ``[gates, 1, columns]``, and each gate's gain for a reach of 1."""
     factor, (gates, _, columns) = block.inputs.factor, block.shape
     assert factor.average is not None

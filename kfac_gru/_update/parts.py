@@ -9,7 +9,6 @@ from torch import Tensor
 
 from .._curvature.block import Block
 from .._guard import real_type
-from .gains import FIRST_TRUST, first_gain
 from .rule import Shapes, State, Step, owners
 
 ENTRY_STATE = ("momentum", "previous")
@@ -100,7 +99,7 @@ class Part:
         assert block is not None
         if block.scales is None or block.gain is None or block.decay is None:
             scales = like.new_ones(len(like), 1, block.shape[2])
-            gain, decay = (torch.full_like(like, n) for n in (first_gain(block), FIRST_TRUST**2))
+            gain, decay = torch.ones_like(like), torch.zeros_like(like)  # As large as Adam's steps.
         else:
             scales, gain, decay = (own.to(like) for own in (block.scales, block.gain, block.decay))
             block.scales, block.gain, block.decay = scales, gain, decay
