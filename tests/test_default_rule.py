@@ -98,8 +98,10 @@ def test_it_follows_its_description(kernels):
     # A reversal, a spike and a lull, then a gradient that bounces for long, and a steady one.
     for step, scale in enumerate([1, -1.5, 100, 1, 0.01, *[-9, 9] * 60, *[1] * 170]):
         rate = optimizer.param_groups[0]["lr"] = 0.001 if step < 130 else 0.012
-        for name, square in output_squares(*copy.deepcopy((gru, head)), x, dy * scale).items():
-            traces[name] = 0.65 * traces.get(name, square) + 0.35 * square
+        squares = output_squares(*copy.deepcopy((gru, head)), x, dy)
+        total = sum(own for name, own in squares.items() if name not in ("gru.l0.Rr", "gru.l0.Ri"))
+        for name, square in squares.items():  # Two gates share their gradients, and count once.
+            traces[name] = 0.65 * traces.get(name, square / total) + 0.35 * square / total
         head(gru(x)[0]).backward(dy * scale)
         before, grads = matrices(torch.detach), matrices(lambda p: p.grad)
         optimizer.step()

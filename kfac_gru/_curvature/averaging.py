@@ -35,7 +35,6 @@ def fold(
     """
     sites = [site for site in sites if site.rows or group.size > 1]
     outputs = {block.gradients.factor for site in sites for block in site.blocks}
-    traces = {factor.trace for factor in outputs}
     sums: dict[Factor, Tensor] = {}
     for site in sites:
         if g_scale == 0:
@@ -52,6 +51,11 @@ def fold(
         reduced = next(iter(levels.values())).new_tensor(counts)
         group.sum("counts", [*levels.values(), reduced])
         counts = reduced.tolist()
+    # Traces are kept as parts of their total, which the scale of a step's loss does not change.
+    traces = {f.trace: levels[f.trace] for f in sums if f.trace is not None}
+    if parts := [*traces.values()]:
+        total = torch.cat([part.to(parts[0]) for part in parts]).sum()
+        levels |= {trace: torch.empty_like(own).copy_(total) for trace, own in traces.items()}
     alike: dict[tuple[object, bool], dict[Factor, float]] = {}
     for site, (rows, repeated, leads, drops) in zip(sites, counts, strict=True):
         if not rows:
@@ -63,8 +67,8 @@ def fold(
             _forget_if_wild(factor, levels[factor] / rows, live)
         for factor in site.moments:
             # With relative factors each step counts alike, whatever the scale of its loss.
-            relative = factor in outputs and recipe._needs.relative
-            divisor = 1 if relative or factor in traces else 1 / rows if factor in outputs else rows
+            relative = factor in traces or (factor in outputs and recipe._needs.relative)
+            divisor = 1 if relative else 1 / rows if factor in outputs else rows
             kind = (sums[factor].device, sums[factor].dtype), relative
             alike.setdefault(kind, {})[factor] = divisor / group.size
     for (_, relative), divisors in alike.items():

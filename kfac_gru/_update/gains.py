@@ -101,7 +101,7 @@ def _is_normalized(block: Block) -> Tensor:
 
 
 def _trace(block: Block) -> Tensor | None:
-    """Return each gate's running ``Σ ‖g‖²``, once it has had rows."""
+    """Return each gate's running part of the model's ``Σ ‖g‖²``, once it has had rows."""
     trace = block.gradients.factor.trace
     if trace is None or trace.average is None:
         return None
