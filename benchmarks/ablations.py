@@ -58,7 +58,7 @@ CHANGES = {
     "`REACH` halved": patch.object(gains, "REACH", gains.REACH / 2),
     "`REACH` doubled": patch.object(gains, "REACH", gains.REACH * 2),
     "`DENSE` 1": patch.object(gains, "DENSE", 1),
-    "`HEAD` 1": patch.object(gains, "HEAD", 1),
+    "`HEAD` 1, for gates too": patch.object(gains, "HEAD", 1),
     "`ENOUGH_ROWS` 0: full trust": patch.object(gains, "ENOUGH_ROWS", 0),
     "`TRUST_POWER` ½": patch.object(gains, "TRUST_POWER", 0.5),
     "`MOST_AMPLIFIED` 1": patch.object(gains, "MOST_AMPLIFIED", 1),

@@ -266,7 +266,7 @@ FUNCTION void apply(const Part<T>& part, const Constants& c, Item item) {
   const bool is_block = verdict.moves && !part.square;
   const double unit = is_block ? part.rate_factor * part.gain[item.gate] * verdict.size / verdict.rms : 0;
   const Lanes<T> zero{}, one = zero + 1;
-  const T usual = T(sqrt(double(width(part))));
+  const T usual = T(sqrt(double(width(part)))), most_boost = T(sqrt(c.memory));
   Lanes<T> large{};  // With no large input, the units are the scales, and all decay is alike.
   if (is_block)
     each<T>(width(part), [&](auto at) {
@@ -312,7 +312,8 @@ FUNCTION void apply(const Part<T>& part, const Constants& c, Item item) {
         const Lanes<T> units = scale > least ? scale : least;
         const Lanes<T> ahead = scale * (m + fresh * (clip * at(s.grad) - m));
         const Lanes<T> held = kept * w - size * units * ahead;
-        const Lanes<T> decayed = alike ? shrunk * w : kept * w / (1 + shrink * units / scale);
+        const Lanes<T> most = most_boost * scale, boosted = units < most ? units : most;
+        const Lanes<T> decayed = alike ? shrunk * w : kept * w / (1 + shrink * boosted / scale);
         const Lanes<T> free = decayed - along * units * at(whitened);
         at.put(s.weight, w == at(s.previous) ? held : m == 0 ? held : free), at.put(s.previous, w);
       });

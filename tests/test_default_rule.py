@@ -207,7 +207,7 @@ def test_outputs_that_the_loss_leaves_out_do_not_count(kernels):
 
 def reach_in(state):
     """Read the reach times the trust back from the gain of a block with one gate."""
-    squares = diagonal(state["A"])[0] * state["scales"].flatten() ** 2
+    squares = diagonal(state["A"])[0] * state["scales"][0, 0] ** 2
     return float(state["gain"] * (squares + 0.3).sum().sqrt())
 
 
@@ -285,6 +285,25 @@ def test_a_gate_keeps_its_trust_if_no_gradient_comes_through_a_head(fill):
     optimizer.step()
     rows = 1 if fill else 12  # A head with no gradient counts no predictions.
     assert rnn_reaches(optimizer, rnn) == pytest.approx([REACH * trust(rows)] * 2)
+
+
+def test_heads_that_take_turns_show_the_amplification_of_one():
+    rnn, *heads = layers = nn.ModuleList([nn.RNN(3, 8), nn.Linear(8, 4), nn.Linear(8, 4)])
+    optimizer, x = KFAC(layers, 1e-9, factor_interval=5, inverse_interval=5), torch.randn(4, 3, 3)
+    for step in range(41):
+        heads[step % 2](20 * rnn(x)[0]).sum().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    assert rnn_reaches(optimizer, rnn) == pytest.approx([REACH * trust(12, 4)] * 2)
+
+
+def test_a_projection_is_not_the_loudest_gate():
+    lstm = nn.LSTM(8, 32, proj_size=16)
+    optimizer = KFAC(lstm)
+    lstm(torch.randn(4, 3, 8))[0].square().sum().backward()
+    optimizer.step()
+    state = optimizer.state[lstm.weight_ih_l0]
+    assert reach_in(state | {"gain": state["gain"].min()}) == pytest.approx(REACH * trust(12))
 
 
 def test_every_layer_that_feeds_no_other_is_a_head():

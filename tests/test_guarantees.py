@@ -118,6 +118,22 @@ def test_it_survives_inputs_of_minus_9999(seed):
     assert echo_error(seed, spoil=spoil) < 1.1 * echo_error(seed)
 
 
+@pytest.mark.parametrize("kernels", [True, False])
+def test_a_whole_batch_of_minus_9999_in_the_factors_wipes_nothing(kernels):
+    torch.manual_seed(0)
+    model, truth = nn.Sequential(nn.Linear(8, 16), nn.Tanh(), nn.Linear(16, 1)), torch.randn(8, 1)
+    optimizer, losses = KFAC(model, factor_interval=100, inverse_interval=100, kernels=kernels), []
+    for step in range(400):
+        x = torch.randn(128, 8)
+        y = (x @ truth / 2).tanh() + 0.1 * torch.randn(128, 1)
+        losses.append(F.mse_loss(model(x.fill_(-9999) if step == 300 else x), y))
+        losses[-1].backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    assert optimizer.state[model[0].weight]["scales"].min() < 1e-3
+    assert max(losses[301:]) < y.var() / 4  # A wiped layer leaves all of the variance.
+
+
 def test_the_scale_of_a_column_costs_little():
     seed = 0
     adam = echo_error(seed, build=lambda model: torch.optim.Adam(model.parameters(), 0.01))

@@ -30,8 +30,9 @@ def fold(
     """Fold this step's sums into the averages.
 
     ``g_scale`` turns this rank's ``g`` into gradients of the objective. Nothing changes where
-    ``live`` is zero or a sum is not finite. A single process never waits for its device here.
-    Only a step that is ``complete``, with all layers watched, shows which of them are heads.
+    ``live`` is zero or a sum is not finite. A process with one device never waits for it here.
+    Only a step that is ``complete``, with all layers watched, shows which of them are heads, and
+    what part of the total trace each has.
     """
     sites = [site for site in sites if site.rows or group.size > 1]
     outputs = {block.gradients.factor for site in sites for block in site.blocks}
@@ -65,7 +66,7 @@ def fold(
         site.is_dropped |= drops > 0
         for factor in site.factors.values():
             _forget_if_wild(factor, levels[factor] / rows, live)
-        for factor in site.moments:
+        for factor in (f for f in site.moments if complete or f not in traces):
             # With relative factors each step counts alike, whatever the scale of its loss.
             relative = factor in traces or (factor in outputs and recipe._needs.relative)
             divisor = 1 if relative else 1 / rows if factor in outputs else rows

@@ -26,7 +26,7 @@ class Factor:
         kernels: whether native code may run.
         absolute: the first moments ``|v|`` of the same rows, if they are kept.
         nonzero: the part of the rows that are not all zero, if that is kept.
-        trace: that of each ``square``, if it is kept. A relative ``average`` has lost it.
+        trace: that of each ``square``, if it is kept. It is averaged as a part of the model's.
     """
 
     def __init__(

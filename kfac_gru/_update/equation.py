@@ -114,11 +114,13 @@ def block_step(w: Tensor, g: Tensor, s: Memory, k: Given, c: Constants) -> tuple
     length = s.momentum_square.lerp_(square, share).minimum((1 - k.beta) * s.gradient_square)
     d = d * (rows + c.row_damping) ** -k.row_power * (length / usual).sqrt()
 
-    # Weights that are too large for their input take larger steps, and decay faster.
+    # Weights that are too large for their input take larger steps, and decay faster. As the
+    # input may be an outlier, that is by no more than the clip allows a gradient.
     units = k.scales.maximum((math.sqrt(w.shape[2]) * w.abs()).clamp(max=1))
     change = k.gain * size * units * d.nan_to_num(0).where(free, ahead) / rms
     noise = (square / s.gradient_square).minimum(fresh) * gap.clamp(max=c.memory)
-    decay = c.decay * k.decay * (k.rate * size) ** 2 * noise * units / k.scales
+    boost = (units / k.scales).clamp(max=math.sqrt(c.memory))
+    decay = c.decay * k.decay * (k.rate * size) ** 2 * noise * boost
 
     for old, new in (s.momentum, m), (s.previous, w), (s.row_square, rows), (s.row_steps, s.steps):
         old.copy_(new.where(active, old))

@@ -56,7 +56,8 @@ def _reach(site: Site, block: Block) -> Tensor | float:
         return REACH * (HEAD if site.is_head else DENSE)
     if block.kind != "recurrent" or (trace := _trace(block)) is None:
         return REACH
-    loudest = torch.cat([t for own in site.blocks if (t := _trace(own)) is not None]).max()
+    peers = (own for own in site.blocks if len(own.names) == len(block.names))  # No projection.
+    loudest = torch.cat([t for own in peers if (t := _trace(own)) is not None]).max()
     return REACH * (loudest / trace).nan_to_num(1).pow(0.25).clamp(max=HEAD)
 
 
