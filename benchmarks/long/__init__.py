@@ -28,9 +28,11 @@ from . import (
     language,
     lengths,
     matching,
+    merged,
     mixture,
     noiseless,
     phonemes,
+    pointer,
     ppo,
     quantiles,
     rare,
@@ -43,6 +45,7 @@ from . import (
     swapped,
     tagger,
     typos,
+    upcoming,
     upsample,
     waveform,
 )
@@ -53,13 +56,13 @@ OPEN = (
     *("spelling", "denoise", "spaces", "bandwidth", "keywords", "letters"),
     *("gaps", "residual", "sounds", "typos", "lengths", "sensors"),
     *("endings", "countdown", "quantiles", "capitals", "declip", "codec"),
-    *("abjad", "upsample", "swapped"),
+    *("abjad", "upsample", "swapped", "matching", "mixture", "foresight"),
 )
 #: Each has one trait that the ordinary tasks lack.
 SPECIAL = ("rare", "units", "teacher", "pendulum", "batch512", "epochs512", "wide", "scarce")
 #: A GRU written with `@`: plain, with weight drop, and with layer normalization.
 HANDWRITTEN = ("byhand", "weightdrop", "layernorm", "wavedrop", "wavenorm")
-SEALED = ("matching", "mixture", "foresight")
+SEALED = ("merged", "upcoming", "pointer")
 #: Tasks that are there to show training with no scheduler.
 UNSCHEDULED = ("scarce",)
 
@@ -114,6 +117,9 @@ _BUILDERS: dict[str, Callable[[Path], Task]] = {
     "matching": matching.task,
     "mixture": mixture.task,
     "foresight": foresight.task,
+    "merged": merged.task,
+    "upcoming": upcoming.task,
+    "pointer": pointer.task,
 }
 # The search for AdamW's rate and weight decay starts here, at its best, to save it some runs.
 _STARTS = {
@@ -141,6 +147,9 @@ _STARTS = {
     "layernorm": (0.02, 0.1),
     "wavedrop": (0.01, 0.01),
     "wavenorm": (0.01, 0.01),
+    "merged": (0.01, 0.01),
+    "upcoming": (0.01, 0.03),
+    "pointer": (0.01, 0.03),
 }
 
 
