@@ -114,7 +114,8 @@ def test_it_follows_its_description(kernels):
             scales = optimizer.state[weights[kind]]["scales"][0, 0]
             assert (scales >= 1).all()
             a = a * scales * scales[:, None]
-            reach = REACH * (4 if kind == "head" else min(4, (loudest / norms[name]) ** 0.5))
+            multiple = (2 if kind == "R" else 1) * (loudest / norms[name]) ** 0.5
+            reach = REACH * (4 if kind == "head" else min(4, multiple))
             reach *= trust(30, norms[name] / norms["head"])
             gain = reach / (a.trace() + 0.3 * len(a)) ** 0.5
             change, decay = gates[name].step(grads[name], scales, a, g, rate)
@@ -231,8 +232,9 @@ def test_a_layer_before_a_layer_norm_is_trusted_less(norm, width, amplification)
 
 
 def rnn_reaches(optimizer, rnn):
-    """Those of the input and of the state."""
-    return [reach_in(optimizer.state[w]) for w in (rnn.weight_ih_l0, rnn.weight_hh_l0)]
+    """That of the input, and half that of the state, which goes twice as far."""
+    first, second = (reach_in(optimizer.state[w]) for w in (rnn.weight_ih_l0, rnn.weight_hh_l0))
+    return [first, second / 2]
 
 
 @pytest.mark.parametrize("loss_scale", [1, 1e-6])
