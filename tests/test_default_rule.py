@@ -206,6 +206,36 @@ def test_outputs_that_the_loss_leaves_out_do_not_count(kernels):
     torch.testing.assert_close(sizes(lambda f, h: f(h)[-1]), sizes(lambda f, h: f(h[-1])))
 
 
+def scales_after(stages, reloads):
+    """The inputs' scales after 30 steps at each of the sizes in `stages`."""
+    layer = nn.Linear(3, 2, bias=False)
+    optimizer = KFAC(layer, factor_interval=1, inverse_interval=1)
+    for sizes in stages:
+        if reloads:
+            saved, optimizer = optimizer.state_dict(), KFAC(layer, recipe=optimizer.recipe)
+            optimizer.load_state_dict(saved)
+        for x in torch.randn(30, 8, 3).sign() * torch.tensor(sizes):
+            layer(x).sin().sum().backward()
+            optimizer.step()
+            optimizer.zero_grad()
+    return optimizer.state[layer.weight]["scales"].flatten().tolist()
+
+
+@pytest.mark.parametrize("reloads", [False, True])
+@pytest.mark.parametrize(
+    ("stages", "expected"),
+    [
+        ([(0.9, 0.01, 50)], (1, 100 / 3, 1 / 50)),
+        ([(0.9, 0.5, 0.1), (0.9, 0.01, 0.01)], (1, 1, 3)),
+        ([(0.9, 0, 0.01), (0.9, 0.01, 0.1)], (1, 30, 3)),
+        ([(0.9, 0.01, 0.1), (9999, 9999, 9999), (0.9, 0.01, 0.1)], (1, 30, 3)),
+    ],
+    ids=["units", "shrunk", "late", "outliers"],
+)
+def test_only_an_input_that_was_always_small_is_scaled_up(stages, expected, reloads):
+    assert scales_after(stages, reloads) == pytest.approx(expected, rel=0.01)
+
+
 def reach_in(state):
     """Read the reach times the trust back from the gain of a block with one gate."""
     squares = diagonal(state["A"])[0] * state["scales"][0, 0] ** 2
