@@ -10,7 +10,7 @@ from unittest.mock import patch
 import torch
 
 from kfac_gru import KFAC
-from kfac_gru._curvature import refresh, units
+from kfac_gru._curvature import units
 from kfac_gru._update import gains, standard
 from kfac_gru._update.equation import Constants
 from kfac_gru._update.parts import Part, divide
@@ -64,7 +64,6 @@ CHANGES = {
     "`MOST_AMPLIFIED` 1": patch.object(gains, "MOST_AMPLIFIED", 1),
     "`LEAST_SQUARE` 0": patch.object(gains, "LEAST_SQUARE", 0),
     "No `knee`": patch.object(standard.StandardNeeds, "knee", None),
-    "Shrunk inputs go up too": patch.object(refresh, "note_peak", lambda _: None),
     "`_BAND` 1": patch.object(units, "_BAND", 1),
 }
 

@@ -206,34 +206,19 @@ def test_outputs_that_the_loss_leaves_out_do_not_count(kernels):
     torch.testing.assert_close(sizes(lambda f, h: f(h)[-1]), sizes(lambda f, h: f(h[-1])))
 
 
-def scales_after(stages, reloads):
-    """The inputs' scales after 30 steps at each of the sizes in `stages`."""
-    layer = nn.Linear(3, 2, bias=False)
-    optimizer = KFAC(layer, factor_interval=1, inverse_interval=1)
-    for sizes in stages:
-        if reloads:
-            saved, optimizer = optimizer.state_dict(), KFAC(layer, recipe=optimizer.recipe)
-            optimizer.load_state_dict(saved)
-        for x in torch.randn(30, 8, 3).sign() * torch.tensor(sizes):
-            layer(x).sin().sum().backward()
-            optimizer.step()
-            optimizer.zero_grad()
-    return optimizer.state[layer.weight]["scales"].flatten().tolist()
-
-
-@pytest.mark.parametrize("reloads", [False, True])
-@pytest.mark.parametrize(
-    ("stages", "expected"),
-    [
-        ([(0.9, 0.01, 50)], (1, 100 / 3, 1 / 50)),
-        ([(0.9, 0.5, 0.1), (0.9, 0.01, 0.01)], (1, 1, 3)),
-        ([(0.9, 0, 0.01), (0.9, 0.01, 0.1)], (1, 30, 3)),
-        ([(0.9, 0.01, 0.1), (9999, 9999, 9999), (0.9, 0.01, 0.1)], (1, 30, 3)),
-    ],
-    ids=["units", "shrunk", "late", "outliers"],
-)
-def test_only_an_input_that_was_always_small_is_scaled_up(stages, expected, reloads):
-    assert scales_after(stages, reloads) == pytest.approx(expected, rel=0.01)
+@pytest.mark.parametrize("kind", [nn.GRU, nn.LSTM, nn.RNN])
+def test_a_small_input_is_scaled_up_and_a_small_state_is_not(kind):
+    rnn = kind(2, 3, bias=False)
+    for weight in rnn.parameters():
+        weight.data[2::3] *= 0.01
+    optimizer = KFAC(rnn)
+    states = rnn(torch.randn(5, 8, 2).sign() * torch.tensor([0.9, 0.01]))[0]
+    states.sum().backward()
+    optimizer.step()
+    assert states[..., 2].abs().max() < 0.1 * states.abs().max()
+    inputs, own = (optimizer.state[weight]["scales"][0, 0] for weight in rnn.parameters())
+    assert inputs.tolist() == pytest.approx([1, 30])
+    assert own.tolist() == pytest.approx([1, 1, 1])
 
 
 def reach_in(state):

@@ -16,7 +16,7 @@ from .cost import root_rank
 from .factor import diagonal
 from .roots import inverse_roots, low_rank_roots
 from .site import Site
-from .units import input_scales, note_peak, scaled
+from .units import input_scales, scaled
 
 _JOB_ELEMENTS = 2**13  # Smaller matrices of one factor, such as a depthwise layer's, go together.
 _BATCH_ELEMENTS = 2**23  # Equal jobs are stacked up to this size, to bound the workspace.
@@ -50,7 +50,6 @@ def refresh(
     results: dict[object, Tensor] = {}
     needs: list[tuple[Side, Tensor, list[int], int]] = []
     for site, block in ((s, block) for s in sites for block in s.blocks):
-        note_peak(block.inputs.factor)
         for side, power, damping in dampings(site, block, recipe, step):
             rank = root_rank(recipe, site, block, side.factor)
             if keeps_forms and block.gain is not None:

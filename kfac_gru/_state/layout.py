@@ -47,8 +47,6 @@ def curvature_shapes(block: Block, recipe: Recipe) -> Shapes:
         shapes[f"{letter}_root"] = (root_count(side, recipe), *sizes)
     if recipe._needs.equilibrated:
         shapes["scales"], shapes["decay"] = (block.shape[0], 1, block.shape[2]), shapes["gain"]
-    if block.inputs.factor.absolute is not None:
-        shapes["A_peak"] = block.inputs.factor.shape[:2]
     if recipe._needs.orderless:
         shapes |= dict.fromkeys(_FLAGS, ())
     return shapes
@@ -59,7 +57,7 @@ def curvature_entry(site: Site, block: Block) -> Entry:
     ranks = [_NO_ROOT if side.roots is None else side.rank for side in _sides(block).values()]
     status = [site.pending, site.load, block.gain is not None, *ranks]
     found = {"status": torch.tensor(status, device="cpu"), "gain": block.gain}
-    found |= {"scales": block.scales, "decay": block.decay, "A_peak": block.inputs.factor.peak}
+    found |= {"scales": block.scales, "decay": block.decay}
     found |= {name: torch.tensor(int(getattr(site, name)), device="cpu") for name in _FLAGS}
     found |= {f"{letter}_root": side.roots for letter, side in _sides(block).items()}
     for name, factor in _moments(block).items():
@@ -202,7 +200,7 @@ def read(plan: Plan, state: State) -> None:
         site.is_head = site.drops = site.is_dropped = False
         site.folded_at = site.rooted_at = None
         for factor in site.moments:
-            factor.average = factor.seen = factor.peak = None
+            factor.average = factor.seen = None
         for block in site.blocks:
             entry = state.get(block.weight, {})
             pending, load, gained, *ranks = entry.get("status", _NOTHING).tolist()
@@ -221,8 +219,6 @@ def read(plan: Plan, state: State) -> None:
             for name, factor in _moments(block).items():
                 if load and factor.average is None:
                     factor.average, factor.seen = entry[name], entry[f"{name}_seen"]
-            if load and block.inputs.factor.peak is None:
-                block.inputs.factor.peak = entry.get("A_peak")
             if load:
                 site.pending, site.load = bool(pending), load
         trained = [b for b in site.blocks if b.weight in state and b.weight.requires_grad]
