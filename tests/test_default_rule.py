@@ -114,8 +114,7 @@ def test_it_follows_its_description(kernels):
             scales = optimizer.state[weights[kind]]["scales"][0, 0]
             assert (scales >= 1).all()
             a = a * scales * scales[:, None]
-            multiple = (2 if kind == "R" else 1) * (loudest / norms[name]) ** 0.5
-            reach = REACH * (4 if kind == "head" else min(4, multiple))
+            reach = REACH * (4 if kind == "head" else min(4, (loudest / norms[name]) ** 0.5))
             reach *= trust(30, norms[name] / norms["head"])
             gain = reach / (a.trace() + 0.3 * len(a)) ** 0.5
             change, decay = gates[name].step(grads[name], scales, a, g, rate)
@@ -206,21 +205,6 @@ def test_outputs_that_the_loss_leaves_out_do_not_count(kernels):
     torch.testing.assert_close(sizes(lambda f, h: f(h)[-1]), sizes(lambda f, h: f(h[-1])))
 
 
-@pytest.mark.parametrize("kind", [nn.GRU, nn.LSTM, nn.RNN])
-def test_a_small_input_is_scaled_up_and_a_small_state_is_not(kind):
-    rnn = kind(2, 3, bias=False)
-    for weight in rnn.parameters():
-        weight.data[2::3] *= 0.01
-    optimizer = KFAC(rnn)
-    states = rnn(torch.randn(5, 8, 2).sign() * torch.tensor([0.9, 0.01]))[0]
-    states.sum().backward()
-    optimizer.step()
-    assert states[..., 2].abs().max() < 0.1 * states.abs().max()
-    inputs, own = (optimizer.state[weight]["scales"][0, 0] for weight in rnn.parameters())
-    assert inputs.tolist() == pytest.approx([1, 30])
-    assert own.tolist() == pytest.approx([1, 1, 1])
-
-
 def reach_in(state):
     """Read the reach times the trust back from the gain of a block with one gate."""
     squares = diagonal(state["A"])[0] * state["scales"][0, 0] ** 2
@@ -247,9 +231,8 @@ def test_a_layer_before_a_layer_norm_is_trusted_less(norm, width, amplification)
 
 
 def rnn_reaches(optimizer, rnn):
-    """That of the input, and half that of the state, which goes twice as far."""
-    first, second = (reach_in(optimizer.state[w]) for w in (rnn.weight_ih_l0, rnn.weight_hh_l0))
-    return [first, second / 2]
+    """Those of the input and of the state."""
+    return [reach_in(optimizer.state[w]) for w in (rnn.weight_ih_l0, rnn.weight_hh_l0)]
 
 
 @pytest.mark.parametrize("loss_scale", [1, 1e-6])

@@ -10,10 +10,9 @@ from .._curvature.factor import diagonal
 from .._curvature.site import Site
 from .._curvature.units import input_scales
 
-#: That of a table, of attention, and of the input weights of a recurrent layer's loudest gate.
+#: That of a table, of attention, and of a recurrent layer's loudest gate.
 REACH = 32.0
-#: In multiples of that. Weights that read a recurrent state count as dense, as they do in a cell
-#: that is written by hand. Nothing amplifies what a head changes, so no gate reaches further.
+#: In multiples of that. Nothing amplifies what a head changes, so no gate reaches further.
 DENSE, HEAD = 2.0, 4.0
 #: The gradient of fewer rows is noisier, and gets smaller steps.
 ENOUGH_ROWS, TRUST_POWER = 16384, 0.375
@@ -53,14 +52,13 @@ def _rows(site: Site) -> float:
 
 def _reach(site: Site, block: Block) -> Tensor | float:
     """Return each gate's. One with a quarter of the gradient of the loudest goes twice as far."""
-    if site.is_head:
-        return REACH * HEAD
-    multiple = DENSE if block.kind == "dense" or block.feedback else 1
+    if site.is_head or block.kind == "dense":
+        return REACH * (HEAD if site.is_head else DENSE)
     if block.kind != "recurrent" or (trace := _trace(block)) is None:
-        return REACH * multiple
+        return REACH
     peers = (own for own in site.blocks if len(own.names) == len(block.names))  # No projection.
     loudest = torch.cat([t for own in peers if (t := _trace(own)) is not None]).max()
-    return REACH * (multiple * (loudest / trace).nan_to_num(1).pow(0.25)).clamp(max=HEAD)
+    return REACH * (loudest / trace).nan_to_num(1).pow(0.25).clamp(max=HEAD)
 
 
 def _amplification(site: Site, block: Block, usual: Tensor | None) -> Tensor | float:
