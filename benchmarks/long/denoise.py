@@ -32,9 +32,7 @@ def _noisy(clean: Tensor, generator: Generator) -> tuple[Tensor, Tensor]:
 
 
 def task(data: Path) -> Task:
-    train, held_out = (
-        torch.cat([digits.log_mel(file) for file, _ in part]) for part in digits.files(data)
-    )
+    train, held_out = digits.joined_frames(data)
     windows, fixed = corpus.epochs(train, _BATCH, _LENGTH), Generator().manual_seed(2**31)
 
     def batches(generator: Generator) -> Iterator[tuple[Tensor, Tensor]]:

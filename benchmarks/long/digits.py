@@ -66,6 +66,11 @@ def log_mel(file: bytes) -> Tensor:
     return (bands - bands.mean()) / bands.std()
 
 
+def joined_frames(data: Path) -> list[Tensor]:
+    """All recordings' ``(frames, bands)`` end to end: to train on, and held out."""
+    return [torch.cat([log_mel(file) for file, _ in part]) for part in files(data)]
+
+
 def _strings(recordings: list[Recording], rows: Tensor, generator: Generator) -> Batch:
     strings = [[recordings[i] for i in row] for row in rows.view(-1, _DIGITS).tolist()]
     sounds = [torch.cat([frames for frames, _ in string]) for string in strings]

@@ -23,9 +23,7 @@ def _loss(model: nn.Module, windows: Tensor) -> Tensor:
 
 
 def task(data: Path) -> Task:
-    train, held_out = (
-        torch.cat([digits.log_mel(file) for file, _ in part]) for part in digits.files(data)
-    )
+    train, held_out = digits.joined_frames(data)
     bands, fixed = train.shape[1], Generator().manual_seed(0)
 
     def validation() -> Iterator[Tensor]:

@@ -51,9 +51,7 @@ def _regression(
     error: Callable[[Tensor, Tensor], Tensor],
 ) -> Task:
     """`pair` makes the input and the target from ``(batch, frames, bands)``."""
-    train, held_out = (
-        torch.cat([digits.log_mel(file) for file, _ in part]) for part in digits.files(data)
-    )
+    train, held_out = digits.joined_frames(data)
     windows, fixed = corpus.epochs(train, _BATCH, _LENGTH), Generator().manual_seed(2**31)
     return Task(
         name,
