@@ -62,6 +62,11 @@ def trust(rows, amplification=1):
     return (1 + 16384 * min(max(amplification, 1), 4) / rows) ** -0.375
 
 
+def fed_back(rows, amplification=1):
+    """How many times as far the weights of a state go as those of an input."""
+    return 1 + rows / (rows + 16384 * min(max(amplification, 1), 4))
+
+
 def output_squares(gru, head, x, dy):
     """The squared norm of each gate's output gradients, from an unrolled GRU."""
     w = nn.functional.linear(x, gru.weight_ih_l0, gru.bias_ih_l0)
@@ -114,7 +119,9 @@ def test_it_follows_its_description(kernels):
             scales = optimizer.state[weights[kind]]["scales"][0, 0]
             assert (scales >= 1).all()
             a = a * scales * scales[:, None]
-            reach = REACH * (4 if kind == "head" else min(4, (loudest / norms[name]) ** 0.5))
+            multiple = fed_back(30, norms[name] / norms["head"]) if kind == "R" else 1
+            multiple *= (loudest / norms[name]) ** 0.5
+            reach = REACH * (4 if kind == "head" else min(4, multiple))
             reach *= trust(30, norms[name] / norms["head"])
             gain = reach / (a.trace() + 0.3 * len(a)) ** 0.5
             change, decay = gates[name].step(grads[name], scales, a, g, rate)
@@ -235,6 +242,11 @@ def rnn_reaches(optimizer, rnn):
     return [reach_in(optimizer.state[w]) for w in (rnn.weight_ih_l0, rnn.weight_hh_l0)]
 
 
+def rnn_expected(rows, amplification=1):
+    reach = REACH * trust(rows, amplification)
+    return pytest.approx([reach, reach * fed_back(rows, amplification)])
+
+
 @pytest.mark.parametrize("loss_scale", [1, 1e-6])
 @pytest.mark.parametrize("heads", [1, 2])
 @pytest.mark.parametrize(("boost", "low", "high"), [(1, 0, 1), (5, 1, 4), (100, 4, math.inf)])
@@ -261,19 +273,21 @@ def test_a_gate_that_is_amplified_is_trusted_less(boost, low, high, heads, loss_
     (optimizer := KFAC(layers)).zero_grad()
     backward(rnn(x)[0])
     optimizer.step()
-    assert rnn_reaches(optimizer, rnn) == pytest.approx([REACH * trust(12, amplification)] * 2)
+    assert rnn_reaches(optimizer, rnn) == rnn_expected(12, amplification)
 
 
 def test_a_large_batch_earns_an_amplified_gate_its_trust_back():
-    def reach(rows):
+    def reaches(rows):
         rnn, head = layers = nn.ModuleList([nn.RNN(3, 8), nn.Linear(8, 4)])
         optimizer = KFAC(layers)
         head(100 * rnn(torch.randn(1, rows, 3))[0]).sum().backward()
         optimizer.step()
-        return rnn_reaches(optimizer, rnn)[1]
+        return rnn_reaches(optimizer, rnn)
 
-    assert reach(2**10) < 0.25 * REACH
-    assert 0.9 * REACH < reach(2**18) < REACH
+    assert max(reaches(2**10)) < 0.25 * REACH
+    inputs, state = reaches(2**18)
+    assert 0.9 * REACH < inputs < REACH
+    assert state == pytest.approx(1.8 * inputs)
 
 
 @pytest.mark.parametrize("fill", [0, 1])
@@ -284,7 +298,7 @@ def test_a_gate_keeps_its_trust_if_no_gradient_comes_through_a_head(fill):
     ((1 - fill) * head(states).sum() + fill * states.square().sum()).backward()
     optimizer.step()
     rows = 1 if fill else 12  # A head with no gradient counts no predictions.
-    assert rnn_reaches(optimizer, rnn) == pytest.approx([REACH * trust(rows)] * 2)
+    assert rnn_reaches(optimizer, rnn) == rnn_expected(rows)
 
 
 def test_heads_that_take_turns_show_the_amplification_of_one():
@@ -294,7 +308,7 @@ def test_heads_that_take_turns_show_the_amplification_of_one():
         heads[step % 2](20 * rnn(x)[0]).sum().backward()
         optimizer.step()
         optimizer.zero_grad()
-    assert rnn_reaches(optimizer, rnn) == pytest.approx([REACH * trust(12, 4)] * 2)
+    assert rnn_reaches(optimizer, rnn) == rnn_expected(12, 4)
 
 
 def test_a_projection_is_not_the_loudest_gate():

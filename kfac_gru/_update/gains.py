@@ -36,7 +36,7 @@ def set_gains(trained: list[Site], _: list[Site]) -> None:
         for block in (b for b in site.blocks if b.inputs.factor.average is not None):
             scales, unit = _scales_and_unit(block)
             noise = ENOUGH_ROWS / counted * _amplification(site, block, usual)
-            gain = unit * _reach(site, block) * (1 + noise) ** -TRUST_POWER
+            gain = unit * _reach(site, block, noise) * (1 + noise) ** -TRUST_POWER
             decay = torch.full_like(gain, (1 + ENOUGH_ROWS / counted) ** (-2 * TRUST_POWER))
             block.scales = overwritten(block.scales, scales)
             block.gain = overwritten(block.gain, gain)
@@ -50,15 +50,20 @@ def _rows(site: Site) -> float:
     return max(1, site.load * share)
 
 
-def _reach(site: Site, block: Block) -> Tensor | float:
-    """Return each gate's. One with a quarter of the gradient of the loudest goes twice as far."""
+def _reach(site: Site, block: Block, noise: Tensor | float) -> Tensor | float:
+    """Return each gate's. One with a quarter of the gradient of the loudest goes twice as far.
+
+    Weights that read a recurrent state count as dense, but only for the part of their gradient that
+    is not ``noise``, which they would feed back.
+    """
     if site.is_head or block.kind == "dense":
         return REACH * (HEAD if site.is_head else DENSE)
+    multiple = 1 + (DENSE - 1) / (1 + noise) if block.feedback else 1
     if block.kind != "recurrent" or (trace := _trace(block)) is None:
-        return REACH
+        return REACH * multiple
     peers = (own for own in site.blocks if len(own.names) == len(block.names))  # No projection.
     loudest = torch.cat([t for own in peers if (t := _trace(own)) is not None]).max()
-    return REACH * (loudest / trace).nan_to_num(1).pow(0.25).clamp(max=HEAD)
+    return REACH * (multiple * (loudest / trace).nan_to_num(1).pow(0.25)).clamp(max=HEAD)
 
 
 def _amplification(site: Site, block: Block, usual: Tensor | None) -> Tensor | float:
