@@ -212,6 +212,21 @@ def test_outputs_that_the_loss_leaves_out_do_not_count(kernels):
     torch.testing.assert_close(sizes(lambda f, h: f(h)[-1]), sizes(lambda f, h: f(h[-1])))
 
 
+@pytest.mark.parametrize("kind", [nn.GRU, nn.LSTM, nn.RNN])
+def test_a_small_input_is_scaled_up_and_a_small_state_is_not(kind):
+    rnn = kind(2, 3, bias=False)
+    for weight in rnn.parameters():
+        weight.data[2::3] *= 0.01
+    optimizer = KFAC(rnn)
+    states = rnn(torch.randn(5, 8, 2).sign() * torch.tensor([0.9, 0.01]))[0]
+    states.sum().backward()
+    optimizer.step()
+    assert states[..., 2].abs().max() < 0.1 * states.abs().max()
+    inputs, own = (optimizer.state[weight]["scales"][0, 0] for weight in rnn.parameters())
+    assert inputs.tolist() == pytest.approx([1, 30])
+    assert own.tolist() == pytest.approx([1, 1, 1])
+
+
 def reach_in(state):
     """Read the reach times the trust back from the gain of a block with one gate."""
     squares = diagonal(state["A"])[0] * state["scales"][0, 0] ** 2
