@@ -227,6 +227,19 @@ def test_a_small_input_is_scaled_up_and_a_small_state_is_not(kind):
     assert own.tolist() == pytest.approx([1, 1, 1])
 
 
+def test_a_small_state_is_not_scaled_up_for_a_projection():
+    lstm = nn.LSTM(2, 3, bias=False, proj_size=2)
+    for weight in (lstm.weight_ih_l0, lstm.weight_hh_l0):
+        weight.data[2::3] *= 0.01
+    optimizer = KFAC(lstm)
+    lstm(torch.randn(5, 8, 2))[0].sum().backward()
+    optimizer.step()
+    state = optimizer.state[lstm.weight_hr_l0]
+    squares = diagonal(state["A"])[0]
+    assert squares[2] < 0.01 * squares.max()
+    assert state["scales"][0, 0].tolist() == pytest.approx([1, 1, 1])
+
+
 def reach_in(state):
     """Read the reach times the trust back from the gain of a block with one gate."""
     squares = diagonal(state["A"])[0] * state["scales"][0, 0] ** 2

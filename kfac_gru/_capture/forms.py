@@ -79,7 +79,8 @@ class Form:
             g.factor.keep_trace()
         names = tuple(join(site.name, gate) for gate in matrix.gates)
         site.is_patient = recipe._needs.finds
-        a.factor.is_state = feedback = matrix.weight == "weight_hh"
+        feedback = matrix.weight == "weight_hh"
+        a.factor.is_state = feedback or matrix.weight == "weight_hr"
         site.blocks.append(Block(names, kind, weight, self.bias, a, g, self.arrangement, feedback))
         if self.scale is not None:
             form: dict[str, Any] = {"bias": False, "dense": True, "wild": None, "kernels": kernels}
