@@ -34,7 +34,7 @@ def enlarged(task: Task, times: int) -> Task:
         while True:
             yield tree_map(lambda *parts: torch.cat(parts), *islice(small, times))
 
-    return task if times == 1 else replace(task, batches=batches)
+    return replace(task, batches=batches)
 
 
 def last_losses(task: Task, steps: int) -> torch.Tensor:

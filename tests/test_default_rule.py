@@ -58,13 +58,17 @@ FRESH, DECAY, DAMPING_A, DAMPING_G, KNEE, REACH = 0.16, 10000, 0.004, 0.05, 2.5,
 LOOSENESS = {"head": 2 / 30, "R": 1, "W": 3 / 4}
 
 
+def noise(rows, amplification):
+    return 16384 * min(max(amplification, 1), 4) / rows
+
+
 def trust(rows, amplification=1):
-    return (1 + 16384 * min(max(amplification, 1), 4) / rows) ** -0.375
+    return (1 + noise(rows, amplification)) ** -0.375
 
 
 def fed_back(rows, amplification=1):
     """How many times as far the weights of a state go as those of an input."""
-    return 1 + rows / (rows + 16384 * min(max(amplification, 1), 4))
+    return 1 + 1 / (1 + noise(rows, amplification))
 
 
 def output_squares(gru, head, x, dy):
