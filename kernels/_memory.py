@@ -8,6 +8,11 @@ from torch import Tensor, nn
 from .. import _torch
 
 
+def real_type(dtype: torch.dtype) -> torch.dtype:
+    """Return the type in which the state of a ``dtype`` parameter is kept: at least float32."""
+    return dtype if dtype == torch.float64 else torch.float32
+
+
 def is_strided(tensor: Tensor, dtype: torch.dtype, device: torch.device) -> bool:
     """Tell whether ``tensor`` is mere strided memory, of this type and on this device."""
     return (

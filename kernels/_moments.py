@@ -16,13 +16,9 @@ from .cpu import library
 _Rows = record("Rows")
 
 
-def flush_tiny(values: Tensor, *, squared: bool = False) -> Tensor:
-    """Zero the values whose squares are denormal, which slows a CPU down a hundredfold.
-
-    With ``squared``, the values are decaying squares already, and go shortly before that.
-    """
-    tiny = torch.finfo(values.dtype).tiny
-    return torch.nn.functional.hardshrink(values, 1e3 * tiny if squared else math.sqrt(tiny))
+def flush_tiny(values: Tensor) -> Tensor:
+    """Zero the values whose squares are denormal, which slows a CPU down a hundredfold."""
+    return torch.nn.functional.hardshrink(values, math.sqrt(torch.finfo(values.dtype).tiny))
 
 
 def per_matrix(values: Tensor, stack: Tensor) -> Tensor:

@@ -15,7 +15,7 @@ from .cpu import library
 from .cuda import launch
 
 _Constants, _Input, _Part, _Item = map(record, ("Constants", "Input", "Part", "Item"))
-_SUMS_BYTES, _VERDICT_BYTES = (ctypes.sizeof(record(name)) for name in ("Sums", "Verdict"))
+_SUMS_BYTES, _CONTROL_BYTES = (ctypes.sizeof(record(name)) for name in ("Sums", "Control"))
 _STAGES = numbering("Stage")
 _WORDS = np.dtype([("word", np.int64, 480)])
 
@@ -47,7 +47,9 @@ class NativeStep:
         self._host_inputs = (_Input * len(parameters))()
         self._input_of = dict(zip(parameters, self._host_inputs, strict=True))
         self._inputs = self._on_device(self._host_inputs)
-        self._constants = self._on_device(_Constants(**constants))
+        self._constants = self._on_device(
+            _Constants(*(constants[name] for name, _ in _Constants._fields_))
+        )
         self._memory: list[Tensor] = []
         self._in_use: list[Tensor] = []
         self._moving: list[Tensor] = []
@@ -74,7 +76,7 @@ class NativeStep:
         values, least_rows = (2**12, 1) if self._on_cuda else (2**14, 24)
         part.piece_rows = max(least_rows, values // max(32, part.columns))
         part.sums = self._allocate(part.gates * _pieces(part) * _SUMS_BYTES)
-        part.verdict = self._allocate(part.gates * _VERDICT_BYTES)
+        part.control = self._allocate(part.gates * _CONTROL_BYTES)
         part.row_kind = self._allocate(part.gates * part.rows)
         part.row_sums = self._allocate(part.gates * part.rows * 8)
         return part

@@ -20,17 +20,16 @@ struct Rows {               // `[count, matrices, width]`, and the sums that the
   double wild;              // With zero, no row is an outlier.
 };
 
-struct Constants {  // `_update/equation.py` explains each.
-  double haste;
-  double decay;
-  double bounce;
-  double patience;
-  double row_damping;
-  double memory;
-  double stale;
-  double adam_epsilon;
-  double base_rate;
-  double anneal_steps;
+struct Constants {  // `_constants.py` explains each.
+  double FORGETTING;
+  double DECAY;
+  double OVERSHOOT;
+  double PATIENCE;
+  double ROW_DAMPING;
+  double HORIZON;
+  double NEGLIGIBLE;
+  double ADAM_EPSILON;
+  double BASE_RATE;
 };
 
 template <class T>
@@ -54,7 +53,7 @@ struct Sums {  // Over one piece: a few rows of a gate.
   double direction_square;
 };
 
-struct Verdict {  // What the stages pass on for one gate.
+struct Control {  // What the stages pass on for one gate.
   double moves;
   double clip;
   double fresh;  // The new gradient's share in the momentum...
@@ -77,6 +76,7 @@ struct Part {  // A block with its state, or a parameter that has no block.
   double rate_factor;
   double shrinkage;
   double row_power;
+  double aging;
 
   // For each entry.
   T* momentum;
@@ -95,7 +95,7 @@ struct Part {  // A block with its state, or a parameter that has no block.
   T* momentum_square;
   T* direction_square;
   T* entries;
-  T* warmth;
+  T* warmup;
   T* age;
   T* inertia;
   const T* gain;
@@ -110,7 +110,7 @@ struct Part {  // A block with its state, or a parameter that has no block.
   long long gate_stride;  // In those two.
   long long piece_rows;
   Sums* sums;
-  Verdict* verdict;
+  Control* control;
   unsigned char* row_kind;
   double* row_sums;  // The squares after the roots.
 

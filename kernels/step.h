@@ -1,4 +1,4 @@
-// The default update but for its products with the roots. `_update/equation.py` is its twin, and
+// The default update but for its products with the roots. `_update/stages.py` is its twin, and
 // the place to read first.
 //
 // One source serves the CPU and CUDA. A stage takes one item at a time, in a team: a thread's vector
@@ -136,7 +136,7 @@ FUNCTION Sums gate_total(const Part<T>& part, index_t gate) {
 
 template <class T>
 FUNCTION void follow(T& average, double value, double share) {
-  average = T((1 - share) * average + share * value);
+  average = T(average > 0 ? (1 - share) * average + share * value : value);
 }
 
 template <class T>
@@ -144,49 +144,49 @@ FUNCTION void settle(const Part<T>& part, const Constants& c, index_t gate) {
   const Sums sums = gate_total(part, gate);
   const double square = sums.gradient_square;
   if (!LEADER) return;
-  Verdict& verdict = part.verdict[gate] = Verdict{};
+  Control& control = part.control[gate] = Control{};
   if (!(square > 0 && square - square == 0)) return;
   const double usual = part.gradient_square[gate];
-  const double ratio = smaller(c.haste * (part.steps[gate] + 1), c.memory);
+  const double ratio = smaller(c.FORGETTING * (part.steps[gate] + 1), c.HORIZON);
   if (part.steps[gate] == 1 && ratio * square < usual) part.steps[gate] = 0;
   const double steps = part.steps[gate] += 1;
   const double kept = usual > 0 ? smaller(square, ratio * usual) : square;
-  verdict.moves = 1, verdict.clip = sqrt(kept / square);
-  verdict.share = larger(c.haste / (steps + c.haste - 1), 1 / c.memory);
-  follow(part.gradient_square[gate], kept, verdict.share);
-  if (!part.square) follow(part.entries[gate], sums.entries, verdict.share);
+  control.moves = 1, control.clip = sqrt(kept / square);
+  control.share = larger(c.FORGETTING / (steps + c.FORGETTING - 1), 1 / c.HORIZON);
+  follow(part.gradient_square[gate], kept, control.share);
+  if (!part.square) follow(part.entries[gate], sums.entries, control.share);
   const double entries = part.square ? double(row_count(part) * part.columns) : part.entries[gate];
-  verdict.rms = sqrt(part.gradient_square[gate] / entries);
+  control.rms = sqrt(part.gradient_square[gate] / entries);
   if (part.square) return;
 
   const double lengths = sqrt(square) * sqrt(sums.mean_square);
   const double cosine = lengths > 0 ? sums.agreement / lengths : 0, agreement = larger(0, cosine);
-  const double rate = rate_of(*part.weight), boldness = smaller(1, rate / c.base_rate);
-  T &warmth = part.warmth[gate], &age = part.age[gate], &inertia = part.inertia[gate];
-  warmth = T(smaller(1, warmth + agreement * agreement + 1 / c.memory));
-  age += T(boldness * boldness / c.anneal_steps);
-  inertia = T(smaller(larger(0, inertia - (cosine + c.bounce) / c.patience), -log(c.stale)));
+  const double rate = rate_of(*part.weight), boldness = smaller(1, rate / c.BASE_RATE);
+  T &warmup = part.warmup[gate], &age = part.age[gate], &inertia = part.inertia[gate];
+  warmup = T(smaller(1, warmup + agreement * agreement + 1 / c.HORIZON));
+  age += T(boldness * boldness * part.aging);
+  inertia = T(smaller(larger(0, inertia - (cosine + c.OVERSHOOT) / c.PATIENCE), -log(c.NEGLIGIBLE)));
   const double slack = exp(double(inertia));
-  verdict.size = warmth / sqrt(1.0 + age) * smaller(1, c.patience / slack);
-  verdict.fresh = larger((1 - part.weight->momentum) / smaller(slack, c.patience), 1 / steps);
-  verdict.lasting = square < c.stale * c.stale * part.gradient_square[gate] ? 0 : 1 - verdict.fresh;
-  const double size = rate * verdict.size;
-  verdict.decay = c.decay * part.shrinkage * part.decay[gate] * size * size;
+  control.size = warmup / sqrt(1.0 + age) * smaller(1, c.PATIENCE / slack);
+  control.fresh = larger((1 - part.weight->momentum) / smaller(slack, c.PATIENCE), 1 / steps);
+  control.lasting = square < c.NEGLIGIBLE * c.NEGLIGIBLE * part.gradient_square[gate] ? 0 : 1 - control.fresh;
+  const double size = rate * control.size;
+  control.decay = c.DECAY * part.shrinkage * part.decay[gate] * size * size;
 }
 
 template <class T>
 FUNCTION void look_ahead(const Part<T>& part, const Constants& c, Item item) {
   if (part.square) return;
   const Piece<T> piece(part, item);
-  const Verdict verdict = part.verdict[item.gate];
-  const T clip = T(verdict.clip), fresh = T(verdict.fresh), lasting = T(verdict.lasting);
-  const T stale = T(c.stale * verdict.rms);
+  const Control control = part.control[item.gate];
+  const T clip = T(control.clip), fresh = T(control.fresh), lasting = T(control.lasting);
+  const T stale = T(c.NEGLIGIBLE * control.rms);
   const bool whole = part.weight->grad && (!part.bias || part.bias->grad);
   const Lanes<T> zero{}, one = zero + 1;
   Lanes<T> square{};
   for (index_t row = piece.first; row < piece.end; row++) {
     T* const plain = part.plain + piece.in_work(row);
-    const bool idle = !verdict.moves || piece.kind(row) == kIdle;
+    const bool idle = !control.moves || piece.kind(row) == kIdle;
     if (idle || !whole) each<T>(width(part), [&](auto at) { at.put(plain, zero); });
     converge();
     if (idle) continue;
@@ -210,7 +210,7 @@ FUNCTION void look_ahead(const Part<T>& part, const Constants& c, Item item) {
 
 template <class T>
 FUNCTION void measure_direction(const Part<T>& part, Item item) {
-  if (part.square || !part.verdict[item.gate].moves) return;
+  if (part.square || !part.control[item.gate].moves) return;
   const Piece<T> piece(part, item);
   double sum = 0;
   for (index_t row = piece.first; row < piece.end; row++) {
@@ -227,26 +227,26 @@ FUNCTION void measure_direction(const Part<T>& part, Item item) {
 
 template <class T>
 FUNCTION void rescale(const Part<T>& part, index_t gate) {
-  Verdict& verdict = part.verdict[gate];
-  if (part.square || !verdict.moves) return;
+  Control& control = part.control[gate];
+  if (part.square || !control.moves) return;
   const Sums sums = gate_total(part, gate);
   if (!LEADER) return;
-  follow(part.momentum_square[gate], sums.momentum_square, verdict.share);
-  follow(part.direction_square[gate], sums.direction_square, verdict.share);
+  follow(part.momentum_square[gate], sums.momentum_square, control.share);
+  follow(part.direction_square[gate], sums.direction_square, control.share);
   const double most = (1 - part.weight->momentum) * part.gradient_square[gate];
   const double before = smaller(part.momentum_square[gate], most), after = part.direction_square[gate];
-  verdict.decay *= smaller(sums.momentum_square / part.gradient_square[gate], verdict.fresh);
-  verdict.stretch = after > 0 ? sqrt(before / after) : 0;
-  verdict.row_unit = after > 0 ? part.entries[gate] / (after * double(width(part))) : 0;
+  control.decay *= smaller(sums.momentum_square / part.gradient_square[gate], control.fresh);
+  control.stretch = after > 0 ? sqrt(before / after) : 0;
+  control.row_unit = after > 0 ? part.entries[gate] / (after * double(width(part))) : 0;
 }
 
 template <class T>
 FUNCTION void apply_adam(const Span<T>& s, const Part<T>& part, const Constants& c) {
-  const Verdict verdict = *part.verdict;
+  const Control control = *part.control;
   const double beta = s.input->momentum, steps = *part.steps, rate = rate_of(*s.input);
   const T fresh = T((1 - beta) / (1 - pow(beta, steps)));
-  const T share = T(1 / c.memory / (1 - pow(1 - 1 / c.memory, steps)));
-  const T clip = T(verdict.clip), epsilon = T(c.adam_epsilon * verdict.rms), stale = T(c.stale);
+  const T share = T(1 / c.HORIZON / (1 - pow(1 - 1 / c.HORIZON, steps)));
+  const T clip = T(control.clip), epsilon = T(c.ADAM_EPSILON * control.rms), stale = T(c.NEGLIGIBLE);
   const T size = T(rate * part.rate_factor), kept = T(1 - rate * s.input->weight_decay);
   const Lanes<T> zero{};
   each<T>(s.count, [&](auto at) {
@@ -261,12 +261,12 @@ FUNCTION void apply_adam(const Span<T>& s, const Part<T>& part, const Constants&
 template <class T>
 FUNCTION void apply(const Part<T>& part, const Constants& c, Item item) {
   const Piece<T> piece(part, item);
-  const Verdict verdict = part.verdict[item.gate];
-  const T clip = T(verdict.clip), fresh = T(verdict.fresh), steps = part.steps[item.gate];
-  const bool is_block = verdict.moves && !part.square;
-  const double unit = is_block ? part.rate_factor * part.gain[item.gate] * verdict.size / verdict.rms : 0;
+  const Control control = part.control[item.gate];
+  const T clip = T(control.clip), fresh = T(control.fresh), steps = part.steps[item.gate];
+  const bool is_block = control.moves && !part.square;
+  const double unit = is_block ? part.rate_factor * part.gain[item.gate] * control.size / control.rms : 0;
   const Lanes<T> zero{}, one = zero + 1;
-  const T usual = T(sqrt(double(width(part)))), most_boost = T(sqrt(c.memory));
+  const T usual = T(sqrt(double(width(part)))), most_boost = T(sqrt(c.HORIZON));
   Lanes<T> large{};  // With no large input, the units are the scales, and all decay is alike.
   if (is_block)
     each<T>(width(part), [&](auto at) {
@@ -275,17 +275,17 @@ FUNCTION void apply(const Part<T>& part, const Constants& c, Item item) {
     });
   const bool alike = total(large) == 0;
   for (index_t row = piece.first; row < piece.end; row++) {
-    const bool idle = !verdict.moves || piece.kind(row) == kIdle;
-    double decay = verdict.decay;
-    T stretch = T(verdict.stretch);
+    const bool idle = !control.moves || piece.kind(row) == kIdle;
+    double decay = control.decay;
+    T stretch = T(control.stretch);
     if (is_block && !idle) {
       T &last = part.row_steps[piece.in_weight(row)], &average = part.row_square[piece.in_weight(row)];
-      const double gap = steps - last, share = verdict.share;
-      const double own = part.row_sums[piece.in_gradient(row)] * verdict.row_unit;
+      const double gap = steps - last, share = control.share;
+      const double own = part.row_sums[piece.in_gradient(row)] * control.row_unit;
       const T square = T((gap == 1 ? 1 - share : pow(1 - share, gap)) * average + share * own);
-      const T damped = square + T(c.row_damping);
+      const T damped = square + T(c.ROW_DAMPING);
       stretch *= part.row_power == 0.5 ? 1 / sqrt(damped) : pow(damped, T(-part.row_power));
-      decay *= smaller(gap, c.memory);
+      decay *= smaller(gap, c.HORIZON);
       converge();
       if (LEADER) last = steps, average = square;
     }

@@ -12,15 +12,14 @@ from torch.optim.optimizer import ParamsT
 
 from . import _torch
 from ._adam_keys import AdamKeys, first_beta
+from ._base import SharedMethods
 from ._capture.recorder import in_graph_capture
 from ._checks import require_choice, require_number
-from ._engine import Engine
-from ._methods import SharedMethods
-from ._plan import Exclusion, Scope
-from ._ranks import Ranks
-from ._recipe import Recipe, resolve
-from ._settings import Schedule
-from ._update import standard
+from ._model.plan import Exclusion, Scope
+from ._recipe import Recipe, Schedule, resolve
+from ._step.engine import Engine
+from ._step.ranks import Ranks
+from ._update import rule_of
 
 _ADAMS_RATE = 0.001
 
@@ -91,15 +90,16 @@ class KFAC(SharedMethods, Optimizer):
         **settings: Any,
     ) -> None:
         module, params = _model_and_parameters(model, params)
-        recipe = resolve(recipe, settings)
+        if momentum is None and betas is not None:
+            momentum = first_beta(betas)
+        given = {"lr": lr.item() if isinstance(lr, Tensor) else lr, "momentum": momentum}
+        recipe = resolve(recipe, settings | {n: v for n, v in given.items() if v is not None})
         require_choice("differentiable", differentiable, (False,))
-        if capturable and not recipe._rule.CAPTURABLE:
+        if capturable and not recipe._is_default:
             raise ValueError(f"update={recipe.update!r} is not capturable: use the default recipe")
-        if momentum is None:
-            momentum = recipe.momentum if betas is None else first_beta(betas)
         defaults = {
             "lr": recipe.lr if lr is None else lr,
-            "momentum": momentum,
+            "momentum": recipe.momentum,
             "weight_decay": weight_decay,
             "maximize": maximize,
         }
@@ -118,7 +118,7 @@ class KFAC(SharedMethods, Optimizer):
         self._start(engine, module)
         # Frameworks pass parameters, and a rate that was chosen for Adam.
         rate = max(float(group["lr"]) for group in self.param_groups)
-        if module is None and recipe._rule is standard and 0 < rate <= _ADAMS_RATE:
+        if module is None and recipe._is_default and 0 < rate <= _ADAMS_RATE:
             _notice_low_rate()
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
@@ -159,7 +159,7 @@ class KFAC(SharedMethods, Optimizer):
                 if step := engine.begin(groups, scale, overflow):
                     grads = step.checked.raw
                     grads |= {p: -grads[p] for p in climbing & grads.keys()}
-                    self.recipe._rule.step(step, self.state)
+                    rule_of(self.recipe).step(step, self.state)
         finally:
             self._push_after_step()
         return loss
@@ -185,8 +185,9 @@ class KFAC(SharedMethods, Optimizer):
         def check(_: Optimizer, saved: dict[str, Any]) -> dict[str, Any]:
             if not all("lr" in group for group in saved.get("param_groups", [{}])):
                 raise ValueError("this state has no rates: is it a model's, or a Preconditioner's?")
-            prepared.append(self._store.prepare(saved, self.param_groups))
-            groups = [{"maximize": False} | group for group in saved["param_groups"]]
+            groups, load = self._store.prepare(saved, self.param_groups)
+            prepared.append(load)
+            groups = [{"maximize": False} | group for group in groups]
             for group in groups:
                 _check_group(self.defaults | group)
             # torch would cast the state to each parameter's type, which may have 16 bits.
@@ -202,24 +203,6 @@ class KFAC(SharedMethods, Optimizer):
         ):
             super().load_state_dict(state_dict)
         self._mind_graphs()
-
-    def upgrade(self) -> None:
-        """Carry a run that an older checkpoint brought over to the default rule. Collective.
-
-        Call it between steps. The groups, the step count and the annealing go on. Momentum and
-        curvature start anew, with a warm-up. Under the default rule it does nothing.
-        """
-        engine, old = self._pull(), self.recipe
-        if old.update == Recipe.update:
-            return
-        self._store.restart(old._upgraded(), self.state, self.param_groups)
-        for group in (self.defaults, *self.param_groups):
-            if group["momentum"] == old.momentum:
-                group["momentum"] = self.recipe.momentum
-        for group in self.param_groups:
-            rate = float(group.get("initial_lr", group["lr"]))
-            for parameter in group["params"]:
-                standard.set_age(self.state[parameter], engine.recorder.step, rate, self.recipe)
 
     def __getstate__(self) -> dict[str, Any]:
         own = {

@@ -7,13 +7,15 @@ from typing import Any
 from torch import nn
 from torch.optim import Optimizer
 
-from ._engine import Engine
-from ._methods import SharedMethods
-from ._plan import Exclusion, Scope
-from ._ranks import Ranks
-from ._recipe import Recipe, resolve
-from ._settings import Schedule
+from ._base import SharedMethods
+from ._model.plan import Exclusion, Scope
+from ._recipe import Recipe, Schedule, resolve
+from ._step.engine import Engine
+from ._step.ranks import Ranks
+from ._update import rule_of
 from ._update.rule import unless_pruned
+
+_OF_THE_STEP = {"lr", "momentum", "anneal_steps", "shrinkage", "fallback_rate"}
 
 
 class Preconditioner(SharedMethods):
@@ -47,7 +49,7 @@ class Preconditioner(SharedMethods):
     ) -> None:
         if not isinstance(model, nn.Module):
             raise TypeError("write Preconditioner(model), not Preconditioner(model.parameters())")
-        for name in sorted(settings.keys() & {"lr", "momentum"}):
+        for name in sorted(settings.keys() & _OF_THE_STEP):
             raise TypeError(f"{name} belongs to the optimizer that steps after the Preconditioner")
         if next(model.parameters(), None) is None:
             raise ValueError("the model has no parameters")
@@ -82,7 +84,7 @@ class Preconditioner(SharedMethods):
                 self._model.zero_grad()
                 return False
             checked = step.checked
-            for parameter, value in (checked.grads | self.recipe._rule.directions(step)).items():
+            for parameter, value in (checked.grads | rule_of(self.recipe).directions(step)).items():
                 assert parameter.grad is not None
                 value = unless_pruned(value, parameter, checked.grads[parameter])
                 if parameter.grad.is_sparse:
@@ -100,4 +102,5 @@ class Preconditioner(SharedMethods):
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Resume from ``state_dict``, with its recipe. One that does not fit changes nothing."""
-        self._store.prepare(state_dict, self.param_groups)(self.state, self.param_groups)
+        _, load = self._store.prepare(state_dict, self.param_groups)
+        load(self.state, self.param_groups)

@@ -5,6 +5,7 @@ slowly, or it raises, when it is first needed, an error that names it and the to
 """
 
 import pkgutil
+import re
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager
@@ -134,6 +135,32 @@ def cudnn_reserve(node: Any) -> Tensor | None:
     Under checkpointing or offloading, asking for the buffer would make another one.
     """
     return getattr(node, "_saved_result3", None) if _saved_hooks(True) is None else None
+
+
+# The classes of autograd's nodes. `tests/test_private_names.py` notices one that is renamed.
+_MOVING = re.compile(
+    r"(T|Transpose|Permute|(Unsafe)?View|ReshapeAlias|Unsqueeze|Squeeze|Expand|Slice|Select"
+    r"|(Unsafe)?Split(WithSizes)?|Unbind|Cat|Stack)Backward\d"
+)
+_MIXING = re.compile(
+    r"Mm|Add[bm]|Bmm|Baddbmm|Linear|Matmul|Conv|Embedding|Index|Gather|_Tap|_Sweep"
+)
+
+
+def nature(node: Any) -> str:
+    """Tell whether a node is "moving" entries, "mixing" them into an activation, or "other"."""
+    name = type(node).__name__
+    return "moving" if _MOVING.fullmatch(name) else "mixing" if _MIXING.match(name) else "other"
+
+
+def is_product_by_entry(node: Any) -> bool:
+    """Tell whether a node is that of ``a * b``."""
+    return type(node).__name__ == "MulBackward0"
+
+
+def is_cudnn_node(node: Any) -> bool:
+    """Tell whether a node is that of cuDNN's recurrent layers."""
+    return type(node).__name__.startswith("CudnnRnnBackward")
 
 
 #: For each output of a node's operation, what has its ``shape``.

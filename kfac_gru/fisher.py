@@ -11,7 +11,7 @@ import torch
 from torch import Generator, Tensor
 from torch.nn import functional
 
-from ._guard import real_type
+from .kernels._memory import real_type
 
 __all__ = ["binary_cross_entropy", "cross_entropy", "squared_error"]
 

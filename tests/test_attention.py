@@ -79,24 +79,8 @@ def test_a_replaced_output_weight_gets_a_block():
     assert "Adam-style" not in optimizer.summary()
 
 
-def test_a_state_with_no_blocks_for_it_resumes_in_the_default():
-    def train(layer, optimizer):
-        for _ in range(3):
-            layer(x, x, x)[0].square().sum().backward()
-            optimizer.step()
-            optimizer.zero_grad()
-
-    layer, x = nn.TransformerEncoderLayer(6, 2, 4, 0.0), torch.randn(4, 3, 6)
-    train(layer.self_attn, old := KFAC(layer, update="whitened"))
-    new = KFAC(twin := copy.deepcopy(layer))
-    new.load_state_dict(old.state_dict())
-    train(layer.self_attn, old)
-    train(twin.self_attn, new)
-    torch.testing.assert_close(twin.state_dict(), layer.state_dict(), rtol=0, atol=0)
-
-
-def test_the_older_rules_leave_it_to_adam():
-    optimizer = KFAC(nn.MultiheadAttention(6, 2), update="whitened")
+def test_the_textbook_rule_leaves_it_to_adam():
+    optimizer = KFAC(nn.MultiheadAttention(6, 2), recipe="natural")
     assert optimizer.summary().count("Adam-style") == 4
     assert "this rule has no block for attention" in optimizer.summary()
 

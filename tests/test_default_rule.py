@@ -5,15 +5,21 @@ import dataclasses
 import math
 
 import pytest
+import scipy.linalg
 import torch
 from torch import nn
 
-from kfac_gru import KFAC, Ramp, Recipe
+from kfac_gru import KFAC, Recipe
 from kfac_gru._curvature.factor import diagonal
 
 from . import loops
 from .cases import assert_near
-from .legacy.test_balanced import whitener
+
+
+def whitener(factor, damping, knee):
+    matrix = factor / factor.diag().mean() + damping * torch.eye(len(factor), dtype=factor.dtype)
+    matrix = matrix + matrix @ matrix / knee
+    return torch.from_numpy(scipy.linalg.inv(scipy.linalg.sqrtm(matrix.numpy())))
 
 
 class Gate:
@@ -165,7 +171,7 @@ def test_noise_alone_brings_full_steps_only_slowly():
             nn.functional.mse_loss(layer(x), target).backward()
             optimizer.step()
             optimizer.zero_grad()
-        return optimizer.state[layer.weight]["warmth"]
+        return optimizer.state[layer.weight]["warmup"]
 
     assert warmth(0) < 0.2
     assert warmth(1) == 1
@@ -429,13 +435,3 @@ def test_at_adams_own_rate_it_is_ahead_of_adam(rate):
 def test_the_class_shows_the_default_of_every_field():
     for field in dataclasses.fields(Recipe):
         assert getattr(Recipe, field.name) == getattr(Recipe(), field.name)
-
-
-@pytest.mark.parametrize("update", ["tempered", "whitened", "adaptive", "normalized", "natural"])
-def test_an_older_rule_keeps_the_defaults_that_it_was_released_with(update):
-    recipe = KFAC(loops.Model(), update=update).recipe
-    assert recipe == Recipe(update=update) == Recipe.preset("default", update=update)
-    own = (0.8, 0.1) if update in ("tempered", "whitened") else (0.78, 0.01)
-    assert (recipe.momentum, recipe.gradient_damping) == own
-    assert (recipe.input_damping, recipe.factor_decay) == (0.01, 0.75)
-    assert (recipe.factor_interval, recipe.inverse_interval) == (Ramp(1, 13, 48), Ramp(1, 39, 76))

@@ -47,6 +47,17 @@ def test_this_torch_has_them_all(monkeypatch):
     assert all(callable(resolve(name)) for name in asked)
 
 
+def test_this_torch_s_nodes_are_known_by_their_names():
+    w = torch.ones(2, 2, requires_grad=True)
+    moved = w.t(), w.mT, w.view(4), w[None], w[:1], w[0], w.split(1)[0], w.unbind()[0]
+    moved += w.permute(1, 0), w.expand(2, 2, 2), torch.cat([w, w]), torch.stack([w, w])
+    mixed = w @ w, w.addmm(w, w), w[None].bmm(w[None]), w[torch.tensor([0])]
+    for tensors, nature in ((moved, "moving"), (mixed, "mixing"), ([w.exp()], "other")):
+        assert {_torch.nature(tensor.grad_fn) for tensor in tensors} == {nature}
+    assert _torch.is_product_by_entry((w * w).grad_fn)
+    assert _torch.is_cudnn_node(type(torch._C._functions.CudnnRnnBackward0.__name__, (), {})())
+
+
 @pytest.fixture
 def bare(monkeypatch):
     """The file's names under a torch that has none of the private ones."""

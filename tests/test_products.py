@@ -288,19 +288,6 @@ def test_a_recurrent_weight_that_is_computed_gets_its_layers_rows(kernels, produ
     assert "gru.raw.Rf" in optimizer.factors()
 
 
-def test_a_checkpoint_from_before_blocks_were_found_goes_on():
-    model = handmade()
-    optimizer = KFAC(model, update="balanced")
-    twin = copy.deepcopy(run(model, optimizer, range(5)))
-    resumed = KFAC(twin)
-    with pytest.warns(match="older rule"):
-        resumed.load_state_dict(optimizer.state_dict())
-    assert_same(run(twin, resumed, range(5, 10)), run(model, optimizer, range(5, 10)), 0)
-    resumed.upgrade()
-    run(twin, resumed, range(2))
-    assert "gru.maps.1" in resumed.factors()
-
-
 @pytest.mark.parametrize("reentrant", [False, True])
 def test_products_inside_a_checkpoint(reentrant):
     class Saving(Cell):

@@ -98,7 +98,7 @@ class Capture(ABC):
             weight = tensors.get(matrix.weight)
             if not isinstance(weight, Tensor):
                 continue
-            if weight in self._site_of or not self.recorder.recipe._needs.finds:
+            if weight in self._site_of or not self.recorder.recipe._is_default:
                 sites[self._site_of.get(unmasked(weight))] = None
                 continue
             for route in (route for route in routes(weight) if not route.moves):
@@ -131,7 +131,7 @@ class Capture(ABC):
         """Give ``site`` a block for each of ``matrices`` that is a plain, free parameter."""
 
         def claim(name: str | None) -> Tensor | None:
-            is_pruned = recipe._needs.serves("pruned") and f"{name}{suffix}_mask" in buffers
+            is_pruned = recipe._is_default and f"{name}{suffix}_mask" in buffers
             parameter = _torch.own_parameters(module).get(f"{name}{suffix}" + "_orig" * is_pruned)
             if parameter not in free:
                 return None

@@ -6,7 +6,7 @@ from typing import Any
 from torch import Tensor
 
 from .._curvature.site import Site
-from .._settings import Settings
+from .._recipe import Recipe
 from .forms import Form
 from .placement import Placement
 
@@ -25,7 +25,7 @@ class Catalog:
         placements: by a route and a kind of product.
     """
 
-    recipe: Settings
+    recipe: Recipe
     kernels: bool
     free: dict[Tensor, str] = field(default_factory=dict)
     linear: dict[Tensor, Site] = field(default_factory=dict)

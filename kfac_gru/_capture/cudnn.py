@@ -50,7 +50,7 @@ class ReserveReader:
     ) -> "ReserveReader | None":
         """Return a reader if cuDNN computed ``y`` and its reserve space may be used."""
         node: Any = y.grad_fn
-        if recorder.path == "recompute" or not type(node).__name__.startswith("CudnnRnnBackward"):
+        if recorder.path == "recompute" or not _torch.is_cudnn_node(node):
             return None
         if (reserve := _torch.cudnn_reserve(node)) is None:
             return None

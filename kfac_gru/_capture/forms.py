@@ -7,11 +7,12 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
+from .. import _constants
 from .._curvature.block import Arrangement, Block, Kind, Side
 from .._curvature.cost import is_dense
 from .._curvature.factor import Factor
 from .._curvature.site import CONSTANT, Site
-from .._settings import Settings
+from .._recipe import Recipe
 
 
 class Matrix(NamedTuple):
@@ -54,7 +55,7 @@ class Form:
     arrangement: Arrangement
     scale: Tensor | None = None
 
-    def add_block(self, site: Site, weight: Tensor, recipe: Settings, kernels: bool) -> None:
+    def add_block(self, site: Site, weight: Tensor, recipe: Recipe, kernels: bool) -> None:
         """Give ``site`` the block, and those of its factors that it lacks."""
 
         def side(key: str, index: tuple[int, ...], width: int, **form: Any) -> Side:
@@ -65,20 +66,18 @@ class Form:
         if kind == "embedding":
             outputs, inputs = inputs, outputs
         dense = kind != "embedding" and is_dense(recipe, inputs, outputs)
-        a = side(
-            *matrix.a, inputs, bias=self.bias is not None, dense=dense, wild=recipe._needs.wild_row
-        )
-        if kind != "embedding" and recipe._needs.equilibrated:
+        outlier = _constants.OUTLIER if recipe._is_default else None
+        a = side(*matrix.a, inputs, bias=self.bias is not None, dense=dense, wild=outlier)
+        if kind != "embedding" and recipe._is_default:
             a.factor.keep_absolute()
         other = max(inputs, outputs * (kind == "recurrent"))
         dense = is_dense(recipe, outputs, other, is_left=kind != "embedding")
         g = side(*matrix.g, outputs, bias=False, dense=dense, wild=None)
-        if kind == "dense" and recipe._needs.equilibrated:
+        if kind == "dense" and recipe._is_default:
             g.factor.keep_nonzero()
-        if kind in ("dense", "recurrent") and recipe._needs.equilibrated:
+        if kind in ("dense", "recurrent") and recipe._is_default:
             g.factor.keep_trace()
         names = tuple(join(site.name, gate) for gate in matrix.gates)
-        site.is_patient = recipe._needs.finds
         feedback = matrix.weight == "weight_hh"
         a.factor.is_state = feedback or matrix.weight == "weight_hr"
         site.blocks.append(Block(names, kind, weight, self.bias, a, g, self.arrangement, feedback))

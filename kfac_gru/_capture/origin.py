@@ -1,8 +1,6 @@
 """Trace an operand back through autograd's graph, to the parameters that it is made of."""
 
-import re
 from collections import deque
-from functools import cache
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -12,14 +10,6 @@ from .. import _torch
 #: Under this key a node's metadata names the parameter that its output stands for.
 STANDS_FOR = "kfac_gru.parameter"
 
-_MOVING = re.compile(
-    r"(T|Transpose|Permute|(Unsafe)?View|ReshapeAlias|Unsqueeze|Squeeze|Expand|Slice|Select"
-    r"|(Unsafe)?Split(WithSizes)?|Unbind|Cat|Stack)Backward\d"
-)
-# What these give is an activation, even where it happens to have the shape of a parameter.
-_MIXING = re.compile(
-    r"Mm|Add[bm]|Bmm|Baddbmm|Linear|Matmul|Conv|Embedding|Index|Gather|_Tap|_Sweep"
-)
 _MOST_NODES = 256
 
 
@@ -58,11 +48,6 @@ class Route(NamedTuple):
         return values
 
 
-@cache
-def _nature(name: str) -> str:
-    return "moving" if _MOVING.fullmatch(name) else "mixing" if _MIXING.match(name) else "other"
-
-
 def routes(operand: Tensor) -> list[Route]:
     """Return one route to each leaf that an operand is made of, or none if it is an activation.
 
@@ -86,7 +71,7 @@ def routes(operand: Tensor) -> list[Route]:
             found.setdefault(leaf, Route(leaf, moves))
             continue
         inputs = [(i, n, nr) for i, (n, nr) in enumerate(node.next_functions) if n is not None]
-        if (nature := _nature(type(node).__name__)) == "moving":
+        if (nature := _torch.nature(node)) == "moving":
             pending += [(n, nr, (*moves, Move(node, output, i))) for i, n, nr in inputs]
             continue
         shape = _torch.outputs(node)[output].shape
@@ -103,6 +88,6 @@ def routes(operand: Tensor) -> list[Route]:
 def unmasked(weight: Tensor) -> Tensor:
     """Return the parameter behind ``parameter * mask``, and any other weight as it is."""
     node: Any = weight.grad_fn
-    if type(node).__name__ != "MulBackward0":
+    if not _torch.is_product_by_entry(node):
         return weight
     return next((n.variable for n, _ in node.next_functions if hasattr(n, "variable")), weight)

@@ -38,7 +38,7 @@ class Products:
     def __call__(self, function: Function) -> Function:
         if torch.compiler.is_compiling():
             return function
-        finds = self.recorder.recipe._needs.finds
+        finds = self.recorder.recipe._is_default
         if finds and function is functional.dropout:
             return self._dropout
         is_wanted = finds or function is functional.linear
@@ -95,7 +95,7 @@ class Products:
         operand, catalog = product.operands[place], self.recorder.catalog
         if not operand.requires_grad or operand.is_meta or in_graph_capture():
             return output
-        found = routes(operand) if self.recorder.recipe._needs.finds else [Route(unmasked(operand))]
+        found = routes(operand) if self.recorder.recipe._is_default else [Route(unmasked(operand))]
         found = [route for route in found if route.parameter not in catalog.muted]
         if not found or (roles := Roles.of(product, place)) is None:
             return output

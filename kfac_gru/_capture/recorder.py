@@ -14,7 +14,7 @@ from torch import Tensor
 
 from .. import _torch
 from .._curvature.site import Site
-from .._settings import Settings
+from .._recipe import Recipe
 from ..kernels._memory import require_backed
 from .catalog import Catalog
 from .compiled import brings_rows
@@ -116,7 +116,7 @@ class Recorder:
         has_ddp: whether the model is in a DistributedDataParallel wrapper.
     """
 
-    def __init__(self, recipe: Settings, path: str, kernels: bool) -> None:
+    def __init__(self, recipe: Recipe, path: str, kernels: bool) -> None:
         self.recipe, self.path, self.kernels = recipe, path, kernels
         self.step = 0
         self.sites: list[Site] = []
@@ -191,7 +191,7 @@ class Recorder:
             _torch.after_backward(partial(self._note_gradient, weight))
         if source > self._source:
             self._source = source
-            self._heads = HeadFinder(self.every_site) if self.recipe._needs.orderless else None
+            self._heads = HeadFinder(self.every_site) if self.recipe._is_default else None
             for site in self.every_site:
                 site.clear()
         if source == self._source:

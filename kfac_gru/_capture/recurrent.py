@@ -9,9 +9,9 @@ import torch
 from torch import Tensor, nn
 
 from .._curvature.site import CutRows, Site
-from .._guard import real_type
 from ..kernels._cell import Weights
 from ..kernels._layer_stack import Pass, run_direction
+from ..kernels._memory import real_type
 from ..kernels.cpu.layer import reserve_widths
 from .base import Capture
 from .forms import Matrix, join

@@ -11,8 +11,7 @@ import torch
 from torch import Tensor
 
 from .. import _torch
-from .._guard import Flag
-from .._settings import Settings
+from .._recipe import Recipe
 from ..distributed._communicator import Communicator
 from ..kernels._moments import blend
 from .factor import Factor, diagonal
@@ -21,10 +20,10 @@ from .site import Site
 
 def fold(
     sites: Sequence[Site],
-    recipe: Settings,
+    recipe: Recipe,
     group: Communicator,
     g_scale: float,
-    live: Flag,
+    live: float | Tensor,
     complete: bool,
 ) -> None:
     """Fold this step's sums into the averages.
@@ -61,14 +60,14 @@ def fold(
     for site, (rows, repeated, leads, drops) in zip(sites, counts, strict=True):
         if not rows:
             continue
-        site.pending, site.load = False, round(recipe._needs.load(rows, repeated))
+        site.pending, site.load = False, round(rows - repeated)
         site.is_head = leads > 0 if complete else site.is_head
         site.is_dropped |= drops > 0
         for factor in site.factors.values():
             _forget_if_wild(factor, levels[factor] / rows, live)
         for factor in (f for f in site.moments if complete or f not in traces):
             # With relative factors each step counts alike, whatever the scale of its loss.
-            relative = factor in traces or (factor in outputs and recipe._needs.relative)
+            relative = factor in traces or (factor in outputs and recipe._is_default)
             divisor = 1 if relative else 1 / rows if factor in outputs else rows
             kind = (sums[factor].device, sums[factor].dtype), relative
             alike.setdefault(kind, {})[factor] = divisor / group.size
@@ -76,7 +75,7 @@ def fold(
         _blend(divisors, levels, relative, recipe.factor_decay, live)
 
 
-def _forget_if_wild(factor: Factor, level: Tensor, live: Flag) -> None:
+def _forget_if_wild(factor: Factor, level: Tensor, live: float | Tensor) -> None:
     """Start anew where an average dwarfs the new rows, as after a whole batch of outliers."""
     if factor.absolute is not None and factor.wild is not None:
         average, seen = factor.running(level)
@@ -90,7 +89,7 @@ def _blend(
     levels: dict[Factor, Tensor],
     relative: bool,
     decay: float,
-    live: Flag,
+    live: float | Tensor,
 ) -> None:
     """Move the averages of factors of one type and device. All their rates are found at once."""
     level = torch.cat([levels[factor] for factor in divisors])

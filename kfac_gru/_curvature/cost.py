@@ -7,31 +7,34 @@ shapes and row counts enter here, never a clock, so a run repeats and all ranks 
 import math
 from collections.abc import Sequence
 
-from .._settings import Settings
+from .._recipe import Ramp, Recipe
 from .block import Block, Side
 from .factor import Factor
 from .site import Site
 
 _SMALL = 160  # Up to this width, a call costs more than its arithmetic.
+_WIDEST, _WIDEST_LEFT = 2048, 1024  # Of a dense factor, unless the recipe says.
+_WHOLE_ROWS = 2  # A wide side has a whole root only with so many rows for each unit.
 _LEAST_RANK = 8
+_ROOT_INTERVAL = Ramp(1, 141, 441)  # Unless stretched, roots then meet new statistics.
 _STEP_OVERHEAD = 5e7  # The operations that fit in the time which even the smallest step takes.
 _ROOT_SHARE, _LONGEST_STRETCH = 0.05, 4
 
 
-def is_dense(recipe: Settings, width: int, other: int, is_left: bool = False) -> bool:
+def is_dense(recipe: Recipe, width: int, other: int, is_left: bool = False) -> bool:
     """Tell whether a side gets a dense factor rather than a diagonal one.
 
     Summing it on one step in ``k`` costs ``width / (3 k other)`` of the layer's work: up to a
     tenth when it is four times as wide as the ``other`` side, as a vocabulary is. The left
     factors of a layer's gates take twice the memory of its weight, and seldom have a root if wide.
     """
-    if is_left and width > recipe._needs.widest_left and recipe.max_dense == Settings.max_dense:
-        return False
-    lopsided = recipe._needs.frugal and width > 4 * max(other, _SMALL)
-    return width <= recipe.max_dense and not lopsided
+    if (widest := recipe.max_dense) is None:
+        widest = _WIDEST_LEFT if is_left and recipe._is_default else _WIDEST
+    lopsided = recipe._is_default and width > 4 * max(other, _SMALL)
+    return width <= widest and not lopsided
 
 
-def root_rank(recipe: Settings, site: Site, block: Block, factor: Factor) -> int | None:
+def root_rank(recipe: Recipe, site: Site, block: Block, factor: Factor) -> int | None:
     """Return the rank of a factor's roots: zero for whole ones, and ``None`` for none at all.
 
     Applying a whole root costs ``width / 3N`` of the layer's work, and one of rank ``r`` costs
@@ -43,22 +46,21 @@ def root_rank(recipe: Settings, site: Site, block: Block, factor: Factor) -> int
     width, rows = factor.shape[1], site.load
     if site.is_dropped:
         return None
-    if not recipe._needs.frugal or len(factor.shape) == 2:
+    if not recipe._is_default or len(factor.shape) == 2:
         return 0
     if block.kind == "embedding" and width > _SMALL / 2 and len(block.weight) > 2 * rows:
         return _LEAST_RANK
-    if width <= max(_SMALL, rows / recipe._needs.whole_rows):
+    if width <= max(_SMALL, rows / _WHOLE_ROWS):
         return 0
-    if factor is block.sides[0].factor and recipe._needs.spares_left_root(rows, width):
+    if factor is block.sides[0].factor and rows < width:
         return None
     return 1 << (max(rows // 16, _LEAST_RANK).bit_length() - 1)
 
 
-def root_interval(recipe: Settings, sites: Sequence[Site], step: int) -> int:
-    """Return the steps until the next roots: the recipe's, or longer if its default is dear."""
-    interval = int(recipe._at("inverse_interval", step))
-    if not recipe._needs.frugal or recipe.inverse_interval != recipe._defaults["inverse_interval"]:
-        return interval
+def root_interval(recipe: Recipe, sites: Sequence[Site], step: int) -> int:
+    """Return the steps until the next roots: the recipe's, or else what their cost allows."""
+    if recipe.inverse_interval is not None:
+        return int(recipe._at("inverse_interval", step))
     blocks = [(site, block) for site in sites for block in site.blocks]
     work = sum(6 * site.load * b.weight.numel() for site, b in blocks if b.kind != "embedding")
     sides = {
@@ -68,8 +70,8 @@ def root_interval(recipe: Settings, sites: Sequence[Site], step: int) -> int:
         if root_rank(recipe, site, block, side.factor) is not None
     }
     share = sum(map(_root_work, sides.values())) / (work + _STEP_OVERHEAD)
-    longest = recipe._at("inverse_interval", 10**9)
-    return interval * min(max(1, math.floor(share / longest / _ROOT_SHARE)), _LONGEST_STRETCH)
+    stretch = math.floor(share / _ROOT_INTERVAL.end / _ROOT_SHARE)
+    return int(_ROOT_INTERVAL(step)) * min(max(1, stretch), _LONGEST_STRETCH)
 
 
 def _root_work(side: Side) -> float:

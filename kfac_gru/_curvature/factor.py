@@ -5,8 +5,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from .._guard import real_type
 from ..kernels import _moments
+from ..kernels._memory import real_type
 
 
 def diagonal(factors: Tensor) -> Tensor:

@@ -7,7 +7,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from .._settings import Settings
+from .. import _constants
+from .._recipe import Recipe
 from ..distributed._communicator import Communicator
 from ..distributed._placement import assign
 from ..kernels._moments import per_matrix
@@ -36,7 +37,7 @@ class _Job:
 
 def refresh(
     sites: Sequence[Site],
-    recipe: Settings,
+    recipe: Recipe,
     step: int,
     group: Communicator,
     placement: str,
@@ -77,17 +78,15 @@ def refresh(
                 f"no root of {side.factor.name} was found; the last one stays", stacklevel=2
             )
             continue
-        if rank and not recipe._needs.compact:
-            roots = torch.nn.functional.pad(roots, (0, 0, 0, roots.shape[2] - rank))
         side.replace_roots(roots, rank)
 
 
-def root_count(side: Side, recipe: Settings) -> int:
+def root_count(side: Side, recipe: Recipe) -> int:
     """Return how many roots a side has: one if all its gates can share it."""
     return 1 if len(set(side.index)) == 1 and not recipe.pi_damping else len(side.index)
 
 
-def _without_bias(side: Side, recipe: Settings) -> Tensor:
+def _without_bias(side: Side, recipe: Recipe) -> Tensor:
     stack = side.factor.average
     assert stack is not None
     if side.factor.bias and not recipe.precondition_bias:
@@ -95,26 +94,26 @@ def _without_bias(side: Side, recipe: Settings) -> Tensor:
     return stack
 
 
-def rooted_matrices(side: Side, recipe: Settings) -> Tensor:
+def rooted_matrices(side: Side, recipe: Recipe) -> Tensor:
     """Return a side's factors in the units in which they are damped and their roots taken."""
     stack = _without_bias(side, recipe)
     if side.factor.absolute is not None:
         stack = scaled(stack, input_scales(side.factor)[:, : stack.shape[1]])
-    if not recipe._needs.relative:
+    if not recipe._is_default:
         return stack
     level = diagonal(stack).mean(1)
     return stack / per_matrix(level.where(level > 0, 1), stack)
 
 
 def dampings(
-    site: Site, block: Block, recipe: Settings, step: int
+    site: Site, block: Block, recipe: Recipe, step: int
 ) -> list[tuple[Side, float, Tensor]]:
     """Return each side that has a root, with its power and each gate's damping."""
     a, g = block.inputs, block.gradients
     if a.factor.average is None or g.factor.average is None:
         return []
     pi = a.factor.average.new_ones(len(block.names))
-    if recipe.pi_damping and not recipe._needs.relative:
+    if recipe.pi_damping:
         level_a, level_g = (diagonal(_without_bias(s, recipe)).mean(1) for s in (a, g))
         ratio = level_a[list(a.index)] / level_g[list(g.index)]
         pi = torch.where(ratio.isfinite() & (ratio > 0), ratio.sqrt(), pi)
@@ -126,19 +125,19 @@ def dampings(
     return [side for side in sides if side[1]]
 
 
-def _unseen(side: Side, rows: int, recipe: Settings) -> float:
+def _unseen(side: Side, rows: int, recipe: Recipe) -> float:
     """Return how far a dense average falls short of the rows that it needs, from 0 to 1.
 
     Its small eigenvalues are then only directions that no row has happened to show.
     """
-    if len(side.factor.shape) == 2:
+    if len(side.factor.shape) == 2 or not recipe._is_default:
         return 0
-    needed = recipe._needs.sound_rows * side.factor.shape[1]
+    needed = _constants.ROWS_PER_INPUT * side.factor.shape[1]
     needed *= (1 - recipe.factor_decay) / (1 + recipe.factor_decay)  # In each step of the average.
     return 1 - rows / needed if rows < needed else 0
 
 
-def _run(jobs: list[_Job], recipe: Settings, group: Communicator, placement: str) -> None:
+def _run(jobs: list[_Job], recipe: Recipe, group: Communicator, placement: str) -> None:
     costs = [job.roots.numel() * job.roots.shape[-1] ** (job.roots.dim() - 2) for job in jobs]
     owners = assign(placement, costs, [job.site.layer for job in jobs], group.size)
     alike: dict[object, list[_Job]] = {}
@@ -157,15 +156,16 @@ def _run(jobs: list[_Job], recipe: Settings, group: Communicator, placement: str
         group.share("roots", parts, holders, symmetric=symmetric)
 
 
-def _take(batch: list[_Job], recipe: Settings) -> None:
+def _take(batch: list[_Job], recipe: Recipe) -> None:
     stack = torch.cat([job.matrices for job in batch])
     damping = torch.cat([job.damping for job in batch])
     if stack.device.type not in ("cpu", "cuda", "xpu"):  # Apple's MPS has no eigh and no float64.
         stack, damping = stack.cpu(), damping.cpu()
     power, rank = batch[0].power, batch[0].rank
+    knee = _constants.KNEE if recipe._is_default else None
     if rank:
-        roots = low_rank_roots(stack, damping, power, rank, recipe._needs.knee)
+        roots = low_rank_roots(stack, damping, power, rank, knee)
     else:
-        roots = inverse_roots(stack, damping, power, recipe.method, recipe._needs.knee)
+        roots = inverse_roots(stack, damping, power, recipe.method, knee)
     for job, part in zip(batch, roots.split([len(job.roots) for job in batch]), strict=True):
         job.roots.copy_(part)

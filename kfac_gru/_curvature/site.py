@@ -34,7 +34,6 @@ class Site:
         leads: whether this rank has found it to be an output layer in this step.
         is_head: whether any rank did so, in the last step that could tell.
         drops, is_dropped: whether this rank, and any, has seen dropout act on its weight.
-        is_patient: whether the rows of small calls wait for :meth:`flush`, to be summed at once.
         folded_at, rooted_at: the steps of its last statistics and roots in this process.
     """
 
@@ -53,7 +52,6 @@ class Site:
     is_head: bool = False
     drops: bool = False
     is_dropped: bool = False
-    is_patient: bool = False
     folded_at: int | None = None
     rooted_at: int | None = None
     _waiting: dict[float, list[_Parts]] = field(default_factory=dict)
@@ -70,14 +68,14 @@ class Site:
     ) -> None:
         """Add a sample that stands for ``total`` rows: all of ``rows``, or the ``chosen`` ones.
 
-        ``cover`` is the part of the inputs that they hold.
+        ``cover`` is the part of the inputs that they hold. Small calls wait for :meth:`flush`.
         """
         if CONSTANT in self.factors:
             like = own if isinstance(own := rows[next(iter(self.factors))], Tensor) else own[0]
             rows = {**rows, CONSTANT: like.new_ones(len(like), 1, 1)}
         parts = [(own,) if isinstance(own := rows[key], Tensor) else own for key in self.factors]
         count = len(parts[0][0] if chosen is None else chosen)
-        if self.is_patient and self.rows and chosen is None and count < _ENOUGH_ROWS:
+        if self.rows and chosen is None and count < _ENOUGH_ROWS:
             self._waiting.setdefault(total / count, []).append(parts)
             self._waiting_rows += count
             if self._waiting_rows >= _ENOUGH_ROWS:

@@ -2,10 +2,8 @@
 
 from torch import Tensor
 
+from .. import _constants
 from .factor import Factor, diagonal
-
-_BAND = 3  # Inputs that lie within this ratio are alike, and stay as they are.
-_MOST_SCALE = 100  # A still smaller input may be rounding error.
 
 
 def input_scales(factor: Factor) -> Tensor:
@@ -21,8 +19,8 @@ def input_scales(factor: Factor) -> Tensor:
     assert factor.absolute.average is not None
     sizes = (diagonal(factor.average) / factor.absolute.average).nan_to_num(0, 0, 0)
     largest = sizes[:, : sizes.shape[1] - factor.bias].amax(1, keepdim=True).clamp(max=1)
-    wanted = sizes.clamp(max=1).maximum(largest / _BAND)
-    most = 1 if factor.is_state else _MOST_SCALE
+    wanted = sizes.clamp(max=1).maximum(largest / _constants.INPUT_BAND)
+    most = 1 if factor.is_state else _constants.MOST_INPUT_SCALE
     return (wanted / sizes).clamp(max=most).where(sizes > 0, 1)
 
 

@@ -56,7 +56,7 @@ class AttentionCapture(Capture):
         return functional.multi_head_attention_forward
 
     def declare(self, module: nn.MultiheadAttention, name: str, free: set[Tensor]) -> None:
-        if self.recorder.recipe._needs.serves("attention"):
+        if self.recorder.recipe._is_default:
             matrices = [_STACKED] if module.kdim == module.vdim == module.embed_dim else _APART
             self.add_site(module, Site(name, name), "attention", matrices, free)
             output = Site(join(name, "out_proj"), name)

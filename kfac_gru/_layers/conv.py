@@ -65,7 +65,7 @@ class ConvCapture(Capture):
             x, dy = x.unsqueeze(0), dy.unsqueeze(0)
         patches = _patches(x, self._kernel, stride, padding, dilation)
         # The factors of many groups are small and need few rows, while each row costs as much.
-        thinning = min(self._groups, 16) if self.recorder.recipe._needs.frugal else 1
+        thinning = min(self._groups, 16) if self.recorder.recipe._is_default else 1
         a, g, total = self.recorder.sample(site, patches, dy.movedim(1, -1), thinning)
         shape = (len(g), self._groups, -1)
         site.add({"a": a.reshape(shape), "g": g.reshape(shape)}, total, "direct")

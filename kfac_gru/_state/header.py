@@ -4,12 +4,10 @@ import json
 from dataclasses import asdict, fields
 from typing import Any, NamedTuple
 
-from .._capture.forms import Findings
 from .._checks import require_count
-from .._recipe import Recipe
-from .._settings import Ramp
+from .._recipe import Ramp, Recipe
 
-VERSION = 6
+VERSION = 7
 _COUNTS = ("step", "next_factors", "next_roots", "skipped")
 _FUNCTION = "function"  # Stands for a schedule that is the user's code.
 
@@ -35,10 +33,12 @@ def parse(stored: Any) -> Header:
             f"this state has format version {version}, but this release reads up to "
             f"{VERSION}: upgrade kfac_gru"
         )
+    if version < VERSION:
+        raise ValueError(f"a state of format version {version} must go through load_state_dict()")
     counts = [int(stored[name]) for name in _COUNTS]
     for name, count in zip(_COUNTS, counts, strict=True):
         require_count(f"a state's {name}", count, 0)
-    findings = str(stored["findings"]) if version >= 6 else Findings().encode([])
+    findings = str(stored["findings"])
     step, next_factors, next_roots, skipped = counts
     return Header(VERSION, str(stored["recipe"]), step, next_factors, next_roots, skipped, findings)
 

@@ -11,11 +11,11 @@ from .._curvature.block import Block, Side
 from .._curvature.factor import Factor
 from .._curvature.refresh import root_count
 from .._curvature.site import Site
-from .._guard import real_type
-from .._plan import Plan
+from .._model.plan import Plan
 from .._recipe import Recipe
+from .._update import rule_of
 from .._update.rule import Shapes, State, owners
-from ..kernels._memory import require_backed
+from ..kernels._memory import real_type, require_backed
 
 Entry = dict[str, Tensor]
 _NO_ROOT = -1
@@ -25,12 +25,13 @@ _ON_HOST = ("status", "shape", *_FLAGS)
 _NOTHING = torch.tensor([True, 0, False, _NO_ROOT, _NO_ROOT], device="cpu")  # A new "status".
 
 
-def _sides(block: Block) -> dict[str, Side]:
+def sides(block: Block) -> dict[str, Side]:
+    """Return a block's sides by the letters under which they are stored."""
     return {"A": block.inputs, "G": block.gradients}
 
 
 def _moments(block: Block) -> dict[str, Factor]:
-    found = {letter: side.factor for letter, side in _sides(block).items()}
+    found = {letter: side.factor for letter, side in sides(block).items()}
     return found | {f"{a}_{b}": own for a in found for b, own in found[a].companions.items()}
 
 
@@ -39,27 +40,26 @@ def curvature_shapes(block: Block, recipe: Recipe) -> Shapes:
     shapes: Shapes = {"status": (5,), "gain": (len(block.names), 1, 1)}
     for name, factor in _moments(block).items():
         shapes[name], shapes[f"{name}_seen"] = factor.shape, factor.shape[:1]
-    for letter, side in _sides(block).items():
+    for letter, side in sides(block).items():
         cut = side.factor.bias and not recipe.precondition_bias
         sizes = [size - cut for size in side.factor.shape[1:]]
-        if recipe._needs.compact and len(sizes) == 2:
+        if len(sizes) == 2:
             sizes[0] = 0 if side.roots is None else side.roots.shape[1]
         shapes[f"{letter}_root"] = (root_count(side, recipe), *sizes)
-    if recipe._needs.equilibrated:
+    if recipe._is_default:
         shapes["scales"], shapes["decay"] = (block.shape[0], 1, block.shape[2]), shapes["gain"]
-    if recipe._needs.orderless:
         shapes |= dict.fromkeys(_FLAGS, ())
     return shapes
 
 
 def curvature_entry(site: Site, block: Block) -> Entry:
     """Return those of a block's tensors that exist so far."""
-    ranks = [_NO_ROOT if side.roots is None else side.rank for side in _sides(block).values()]
+    ranks = [_NO_ROOT if side.roots is None else side.rank for side in sides(block).values()]
     status = [site.pending, site.load, block.gain is not None, *ranks]
     found = {"status": torch.tensor(status, device="cpu"), "gain": block.gain}
     found |= {"scales": block.scales, "decay": block.decay}
     found |= {name: torch.tensor(int(getattr(site, name)), device="cpu") for name in _FLAGS}
-    found |= {f"{letter}_root": side.roots for letter, side in _sides(block).items()}
+    found |= {f"{letter}_root": side.roots for letter, side in sides(block).items()}
     for name, factor in _moments(block).items():
         found[name], found[f"{name}_seen"] = factor.average, factor.seen
     return {name: tensor for name, tensor in found.items() if tensor is not None}
@@ -87,7 +87,7 @@ def write(plan: Plan, recipe: Recipe, steps: bool, state: State) -> set[str]:
             site, block = blocks[parameter]
             shapes = curvature_shapes(block, recipe)
             entry |= {n: own for n, own in curvature_entry(site, block).items() if n in shapes}
-        shapes |= recipe._rule.shapes(parameter, block) if steps else {}
+        shapes |= rule_of(recipe).shapes(parameter, block) if steps else {}
         names |= shapes.keys()
         for name, shape in shapes.items():
             if name not in entry or (name in _ROOTS and entry[name].shape != shape):
@@ -130,20 +130,25 @@ def check(
     return problems
 
 
+def misfit(name: str, parameter: Tensor, entry: Entry) -> str:
+    """Say so if an entry is that of a parameter of another shape."""
+    ours = list(parameter.shape)
+    if "shape" in entry and (theirs := entry["shape"].tolist()) != ours:
+        return f"this is the state of another model: its {name} is {theirs}, where this is {ours}"
+    return ""
+
+
 def _problem(
     name: str, parameter: Tensor, block: Block | None, recipe: Recipe, steps: bool, entry: Entry
 ) -> str:
-    ours = list(parameter.shape)
-    if "shape" in entry and (theirs := entry.pop("shape").tolist()) != ours:
-        return f"this is the state of another model: its {name} is {theirs}, where this is {ours}"
-    if not entry:
-        return ""
+    if (problem := misfit(name, parameter, entry)) or entry.keys() <= {"shape"}:
+        return problem
     is_weight = block is not None and block.weight is parameter
-    needed = allowed = recipe._rule.shapes(parameter, block) if steps else {}
+    needed = allowed = rule_of(recipe).shapes(parameter, block) if steps else {}
     if block is not None and is_weight:
         needed = allowed = needed | curvature_shapes(block, recipe)
     elif block is not None:  # A bias follows Adam while its weight is frozen.
-        allowed = recipe._rule.shapes(parameter, None) | needed
+        allowed = rule_of(recipe).shapes(parameter, None) | needed
         needed = {}
     if is_weight != ("A" in entry or "status" in entry):
         return (
@@ -164,7 +169,7 @@ def _problem(
         if not entry[key].is_meta and not entry[key].isfinite().all():
             return f"this state is damaged: {key!r} of {name} holds NaN or infinity"
     if block is not None and is_weight:
-        ranks = zip(entry["status"][3:].tolist(), _sides(block).values(), strict=True)
+        ranks = zip(entry["status"][3:].tolist(), sides(block).values(), strict=True)
         if not all(_NO_ROOT <= rank < side.factor.shape[1] for rank, side in ranks):
             return f"this state is damaged: 'status' of {name} has an impossible rank"
     return ""
@@ -209,10 +214,10 @@ def read(plan: Plan, state: State) -> None:
             block.decay = entry.get("decay") if gained else None
             site.is_head |= bool(entry.get("is_head", False))
             site.is_dropped |= bool(entry.get("is_dropped", False))
-            for (letter, side), rank in zip(_sides(block).items(), ranks, strict=True):
+            for (letter, side), rank in zip(sides(block).items(), ranks, strict=True):
                 side.roots = None if rank == _NO_ROOT else entry[f"{letter}_root"]
                 side.rank = max(rank, 0)
-                if side.roots is not None and side.rank and plan.catalog.recipe._needs.compact:
+                if side.roots is not None and side.rank:
                     side.roots = (
                         side.roots[:, :rank].clone() if side.roots.shape[1] > rank else side.roots
                     )

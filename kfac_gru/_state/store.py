@@ -6,24 +6,22 @@ the next step, and the engine then reads everything anew.
 """
 
 import operator
-import warnings
 from collections.abc import Callable, Sequence
 from copy import deepcopy
-from dataclasses import fields, replace
+from dataclasses import fields
 from typing import Any
 
 from torch import Tensor
 
 from .._capture.forms import Findings
-from .._engine import Engine
-from .._plan import Plan
-from .._recipe import Recipe
-from .._rules import WARNINGS
-from .._settings import Ramp
+from .._model.plan import Plan
+from .._recipe import Ramp, Recipe
+from .._step.engine import Engine
 from .._update.rule import State
 from . import header, layout, migration
 
 Groups = Sequence[dict[str, Any]]
+Loader = Callable[[State, Groups], None]
 
 
 def _parameters(groups: Groups) -> list[Any]:
@@ -51,13 +49,6 @@ class _Snapshot:
             _Snapshot(values)._tensors, self._tensors
         )
         return same and [*map(Tensor.data_ptr, self._tensors)] == self._addresses
-
-
-def _has_no_blocks(saved: dict[str, Any]) -> bool:
-    if "kfac" in saved:
-        return not saved["kfac"]["factors"]
-    keys = {key for entry in saved["state"].values() for key in entry}
-    return "mean" in keys and "status" not in keys
 
 
 class Store:
@@ -139,26 +130,20 @@ class Store:
         for group in groups:
             group["kfac"] = self._header
 
-    def prepare(self, saved: dict[str, Any], groups: Groups) -> Callable[[State, Groups], None]:
-        """Check a ``state_dict``, changing nothing, and return the function that applies it."""
+    def prepare(self, saved: dict[str, Any], groups: Groups) -> tuple[Groups, Loader]:
+        """Check a ``state_dict``, changing nothing. Return its groups, and what loads the rest."""
         try:
             return self._prepare(saved, _parameters(groups))
         except KeyError as error:
             raise ValueError(f"this state is incomplete: it has no {error}") from None
 
-    def _prepare(
-        self, saved: dict[str, Any], parameters: list[Tensor]
-    ) -> Callable[[State, Groups], None]:
-        engine, groups, old = self._engine, saved.get("param_groups", ()), saved.get("kfac")
-        stored = groups[0].get("kfac") if groups else None
-        head = header.parse(migration.header(old) if isinstance(old, dict) else stored)
+    def _prepare(self, saved: dict[str, Any], parameters: list[Tensor]) -> tuple[Groups, Loader]:
+        engine, past = self._engine, migration.Past.of(saved)
+        groups = past.groups if past else saved.get("param_groups", ())
+        head = header.parse(past.header if past else groups[0].get("kfac") if groups else None)
         recipe = header.decode(head.recipe, engine.recipe)
-        plan = engine.plan
-        if plan.scope.search and plan.scope.model is not None and _has_no_blocks(saved):
-            # Formats 1 and 2 found no layers behind a container of parameters.
-            plan = Plan(replace(plan.scope, search=False), plan.catalog)
         findings = Findings.decode(head.findings, parameters)
-        plan = plan.revised(parameters, engine.recorder, recipe, findings)
+        plan = engine.plan.revised(parameters, engine.recorder, recipe, findings)
         keys = _parameters(groups)
         if groups and len(keys) != len(parameters):
             raise ValueError(
@@ -166,8 +151,8 @@ class Store:
                 f"parameters, where this has {len(parameters)}"
             )
         entries = {p: saved["state"].get(key, {}) for key, p in zip(keys, parameters, strict=False)}
-        if old is not None:
-            entries = migration.entries(old, entries, plan, recipe)
+        if past is not None:
+            entries = past.entries(entries, plan, recipe, self._steps)
         for problem in layout.check(plan, recipe, self._steps, entries).values():
             raise ValueError(problem)
         copies = {p: layout.restore(entry, p, True) for p, entry in entries.items()}
@@ -179,7 +164,7 @@ class Store:
             state.update(others)
             self._adopt(plan, recipe, head, copies, state, groups)
 
-        return apply
+        return groups, apply
 
     def _adopt(
         self,
@@ -190,7 +175,7 @@ class Store:
         state: State,
         groups: Groups,
     ) -> None:
-        engine, before = self._engine, self._engine.recipe.update
+        engine = self._engine
         for parameter in [key for key in state if isinstance(key, Tensor)]:
             del state[parameter]
         state.update(entries)
@@ -205,19 +190,3 @@ class Store:
         self._findings = plan.findings.encode(plan.parameters)
         self._recipe, self._snapshot = header.encode(recipe), _Snapshot([])
         self.push(state, groups)
-        if self._steps and recipe.update != before and recipe.update in WARNINGS:
-            warnings.warn(
-                f"this checkpoint goes on with the older rule {recipe.update!r}, which "
-                f"{WARNINGS[recipe.update]}. To carry the run over to the default rule, call "
-                "optimizer.upgrade() after loading.",
-                stacklevel=2,
-            )
-
-    def restart(self, recipe: Recipe, state: State, groups: Groups) -> None:
-        """Go on at the same step with another rule, whose state and curvature start anew."""
-        engine = self._engine
-        plan = engine.plan.revised(_parameters(groups), engine.recorder, recipe)
-        engine.recorder.clear()
-        engine.statistics.next_factors = engine.statistics.next_roots = engine.recorder.step
-        entries = {p: layout.foreign(state.get(p, {}), self._names) for p in plan.parameters}
-        self._adopt(plan, recipe, None, entries, state, groups)

@@ -5,25 +5,14 @@ import math
 import torch
 from torch import Tensor
 
+from .. import _constants as c
 from .._curvature.block import Block, overwritten
 from .._curvature.factor import diagonal
 from .._curvature.site import Site
 from .._curvature.units import input_scales
 
-#: That of a table, of attention, and of a recurrent layer's loudest gate.
-REACH = 32.0
-#: In multiples of that. Nothing amplifies what a head changes, so no gate reaches further.
-DENSE, HEAD = 2.0, 4.0
-#: The gradient of fewer rows is noisier, and gets smaller steps.
-ENOUGH_ROWS, TRUST_POWER = 16384, 0.375
-#: Noise that later layers amplify counts for more, but at most so many times.
-MOST_AMPLIFIED = 4.0
-#: Added to each input's mean square. Without it, a model that shrinks a layer's inputs to escape
-#: the noise of its steps would only get larger steps.
-LEAST_SQUARE = 0.3
 
-
-def set_gains(trained: list[Site], _: list[Site]) -> None:
+def set_gains(trained: list[Site]) -> None:
     """Give each block that has factors its ``scales``, its ``gain`` and its ``decay``."""
     heads = [site for site in trained if site.is_head]
     # A layer's gradient has no more independent terms than the model makes predictions.
@@ -35,9 +24,9 @@ def set_gains(trained: list[Site], _: list[Site]) -> None:
         counted = min(rows, predictions)
         for block in (b for b in site.blocks if b.inputs.factor.average is not None):
             scales, unit = _scales_and_unit(block)
-            noise = ENOUGH_ROWS / counted * _amplification(site, block, usual)
-            gain = unit * _reach(site, block, noise) * (1 + noise) ** -TRUST_POWER
-            decay = torch.full_like(gain, (1 + ENOUGH_ROWS / counted) ** (-2 * TRUST_POWER))
+            noise = c.ENOUGH_ROWS / counted * _amplification(site, block, usual)
+            gain = unit * _reach(site, block, noise) * (1 + noise) ** -c.TRUST_POWER
+            decay = torch.full_like(gain, (1 + c.ENOUGH_ROWS / counted) ** (-2 * c.TRUST_POWER))
             block.scales = overwritten(block.scales, scales)
             block.gain = overwritten(block.gain, gain)
             block.decay = overwritten(block.decay, decay * _looseness(site, block, scales, rows))
@@ -57,13 +46,13 @@ def _reach(site: Site, block: Block, noise: Tensor | float) -> Tensor | float:
     is not ``noise``, which they would feed back.
     """
     if site.is_head or block.kind == "dense":
-        return REACH * (HEAD if site.is_head else DENSE)
-    multiple = 1 + (DENSE - 1) / (1 + noise) if block.feedback else 1
+        return c.REACH * (c.HEAD_REACH if site.is_head else c.DENSE_REACH)
+    multiple = 1 + (c.DENSE_REACH - 1) / (1 + noise) if block.feedback else 1
     if block.kind != "recurrent" or (trace := _trace(block)) is None:
-        return REACH * multiple
+        return c.REACH * multiple
     peers = (own for own in site.blocks if len(own.names) == len(block.names))  # No projection.
     loudest = torch.cat([t for own in peers if (t := _trace(own)) is not None]).max()
-    return REACH * (multiple * (loudest / trace).nan_to_num(1).pow(0.25)).clamp(max=HEAD)
+    return c.REACH * (multiple * (loudest / trace).nan_to_num(1).pow(0.25)).clamp(max=c.HEAD_REACH)
 
 
 def _amplification(site: Site, block: Block, usual: Tensor | None) -> Tensor | float:
@@ -74,12 +63,12 @@ def _amplification(site: Site, block: Block, usual: Tensor | None) -> Tensor | f
     cell, which no one measure fits, so it counts only as being before a layer norm or not.
     """
     if site.is_dropped:  # It has no roots, so a step of one length moves the outputs more.
-        return MOST_AMPLIFIED
+        return c.MOST_AMPLIFIED
     if block.kind == "dense" and not site.is_head:
-        return 1 + (MOST_AMPLIFIED - 1) * _is_normalized(block)
+        return 1 + (c.MOST_AMPLIFIED - 1) * _is_normalized(block)
     if block.kind != "recurrent" or usual is None or (trace := _trace(block)) is None:
         return 1
-    return (trace / usual.to(trace)).sqrt().nan_to_num(0, 0).clamp(1, MOST_AMPLIFIED)
+    return (trace / usual.to(trace)).sqrt().nan_to_num(0, 0).clamp(1, c.MOST_AMPLIFIED)
 
 
 def _looseness(site: Site, block: Block, scales: Tensor, rows: float) -> Tensor | float:
@@ -120,8 +109,8 @@ def _scales_and_unit(block: Block) -> tuple[Tensor, Tensor]:
     assert factor.average is not None
     if block.kind == "embedding":  # One input acts at a time, and it is 1.
         ones = factor.average.new_ones(gates, 1, columns)
-        return ones, ones[..., :1] / math.sqrt(1 + LEAST_SQUARE)
+        return ones, ones[..., :1] / math.sqrt(1 + c.LEAST_SQUARE)
     index = list(block.inputs.index)
     scales = input_scales(factor)[index].unsqueeze(1)
     squares = diagonal(factor.average)[index].unsqueeze(1) * scales**2
-    return scales, (squares + LEAST_SQUARE).sum(2, keepdim=True).rsqrt()
+    return scales, (squares + c.LEAST_SQUARE).sum(2, keepdim=True).rsqrt()

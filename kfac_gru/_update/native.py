@@ -5,6 +5,7 @@ from functools import partial
 
 from torch import Tensor
 
+from .. import _constants
 from .._curvature.block import Block, Side
 from .._curvature.products import Matrices
 from ..kernels._memory import is_plain
@@ -12,7 +13,6 @@ from ..kernels._step import Layout, NativeStep
 from ..kernels.cpu import library
 from ..kernels.cuda import launch
 from . import trial
-from .equation import Constants
 from .parts import Part
 from .rule import Step
 from .stacks import Stacks
@@ -40,7 +40,7 @@ def _in_one_call(like: Tensor, step: Step) -> bool:
 class NativeParts:
     """The kernels' view of ``parts``. It holds while their tensors and roots keep their memory."""
 
-    def __init__(self, parts: Sequence[Part], step: Step, constants: Constants) -> None:
+    def __init__(self, parts: Sequence[Part], step: Step) -> None:
         self._parts, self._like = parts, (like := parts[0].like)
         # A weight that is turned is stepped in a copy whose entries are in order.
         self._staged = {p: like.new_empty(p.views()[0].shape) for p in parts if p.is_turned}
@@ -62,7 +62,7 @@ class NativeParts:
         layouts = [
             Layout(self._stepped(p), _fields(p) | (work[p.block] if p.block else {})) for p in parts
         ]
-        self._native = NativeStep(layouts, constants._asdict(), like)
+        self._native = NativeStep(layouts, vars(_constants), like)
 
     def _stepped(self, part: Part) -> list[Tensor]:
         return [self._staged.get(part, part.weight), *part.parameters[1:]]
@@ -89,6 +89,7 @@ def _fields(part: Part) -> Fields:
     if part.block is not None:
         fields |= part.sizes()
         fields |= {"row_power": part.row_power, "shrinkage": part.shrinkage}
+        fields |= {"aging": part.aging}
         fields |= {f"bias_{n}": tensor for saved in part.saved[1:] for n, tensor in saved.items()}
     return fields
 

@@ -8,14 +8,14 @@ import torch
 from torch import Tensor
 
 from .._curvature.block import Block
-from .._guard import real_type
-from .rule import Shapes, State, Step, owners
+from . import adam
+from .rule import Shapes, State, Step, owners, saved_tensors
 
 ENTRY_STATE = ("momentum", "previous")
 ROW_STATE = ("row_square", "row_steps")
 GATE_STATE = (
     *("steps", "gradient_square", "momentum_square", "direction_square"),
-    *("entries", "warmth", "age", "inertia"),
+    *("entries", "warmup", "age", "inertia"),
 )
 _NO_GROUP = {"lr": 0.0, "momentum": 0.0, "weight_decay": 0.0}
 
@@ -23,8 +23,7 @@ _NO_GROUP = {"lr": 0.0, "momentum": 0.0, "weight_decay": 0.0}
 def shapes(parameter: Tensor, block: Block | None) -> Shapes:
     """Name the tensors in ``state[parameter]``."""
     if block is None:
-        entries = dict.fromkeys(("momentum", "square"), parameter.shape)
-        return {**entries, "steps": (1, 1, 1), "gradient_square": (1, 1, 1)}
+        return adam.shapes(parameter) | {"gradient_square": (1, 1, 1)}
     own: Shapes = dict.fromkeys(ENTRY_STATE, parameter.shape)
     if parameter is block.weight:
         own = dict.fromkeys(ENTRY_STATE, block.arrangement.view(parameter).shape)
@@ -50,6 +49,7 @@ class Part:
         rate_factor: multiplies its steps.
         shrinkage: multiplies its decay.
         row_power: that of the left root.
+        aging: what a step at the full rate adds to its age.
         is_sparse: whether its gradients name their rows.
     """
 
@@ -59,6 +59,7 @@ class Part:
     rate_factor: float
     shrinkage: float = 0.0
     row_power: float = 0.0
+    aging: float = 0.0
     is_sparse: bool = False
 
     @property
@@ -126,30 +127,23 @@ class Part:
 def divide(step: Step, state: State, parameters: list[Tensor], sparse: set[Tensor]) -> list[Part]:
     """Return the parts of ``parameters``, of which some have ``sparse`` gradients."""
     recipe, held_by, parts = step.recipe, owners(step.every_block, set(parameters)), []
+    aging = 1 / (recipe.anneal_steps or math.inf)
     for weight in parameters:
         block = held_by.get(weight)
         if block is None:
-            part = Part(None, [weight], [_saved(state[weight], weight, None)], recipe.fallback_rate)
+            saved = [saved_tensors(state[weight], weight, shapes(weight, None))]
+            part = Part(None, [weight], saved, recipe.fallback_rate)
         elif weight is block.weight:
             own = [p for p in (weight, block.bias) if p is not None]
             # A bias that is in no group still needs a place, though it never moves.
-            saved = [_saved(state[p] if p in step.groups else {}, p, block) for p in own]
+            entries = ((p, state[p] if p in step.groups else {}) for p in own)
+            saved = [saved_tensors(entry, p, shapes(p, block)) for p, entry in entries]
             factor = recipe.recurrent_rate if block.kind == "recurrent" else 1.0
             power = recipe.input_power if block.kind == "embedding" else recipe.gradient_power
-            part = Part(block, own, saved, factor, recipe.shrinkage, power)
+            part = Part(block, own, saved, factor, recipe.shrinkage, power, aging)
         else:
             continue
         is_table = weight.dim() == 2 and (block is None or block.kind == "embedding")
         part.is_sparse = is_table and weight in sparse
         parts.append(part)
     return parts
-
-
-def _saved(entry: dict[str, Tensor], parameter: Tensor, block: Block | None) -> dict[str, Tensor]:
-    """Complete a parameter's state, which follows a model that is moved or cast."""
-    dtype, own = real_type(parameter.dtype), shapes(parameter, block)
-    for name, shape in own.items():
-        if name not in entry or entry[name].shape != shape:
-            entry[name] = torch.zeros(shape, dtype=dtype, device=parameter.device)
-        entry[name] = entry[name].to(parameter.device, dtype).contiguous()
-    return {name: entry[name] for name in own}

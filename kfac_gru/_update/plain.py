@@ -6,22 +6,22 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .equation import Constants, Given, Memory, adam_step, block_step
 from .parts import ENTRY_STATE, ROW_STATE, Input, Part
 from .rule import Step
+from .stages import Given, Memory, adam_step, block_step
 
 
-def step(part: Part, step: Step, c: Constants) -> None:
+def step(part: Part, step: Step) -> None:
     """Step one part, unless it has no gradient."""
     inputs = part.inputs(step)
     grad, group = inputs[0]
     if part.is_sparse and grad is not None:
-        _step_rows(part, grad, group, step, c)
+        _step_rows(part, grad, group, step)
     elif any(own.grad is not None for own in inputs):
-        _step_whole(part, inputs, step, c)
+        _step_whole(part, inputs, step)
 
 
-def _step_rows(part: Part, grad: Tensor, group: dict[str, Any], step: Step, c: Constants) -> None:
+def _step_rows(part: Part, grad: Tensor, group: dict[str, Any], step: Step) -> None:
     """Step a copy of the rows that a sparse gradient names, and write them back."""
     rows, saved = grad.indices()[0], part.saved[0]
     if not len(rows):
@@ -29,13 +29,13 @@ def _step_rows(part: Part, grad: Tensor, group: dict[str, Any], step: Step, c: C
     dims = dict.fromkeys((*ENTRY_STATE, "square"), 0) | dict.fromkeys(ROW_STATE, 1)
     copies = {n: saved[n].index_select(dims[n], rows) for n in saved.keys() & dims.keys()}
     few = replace(part, parameters=[part.weight[rows]], saved=[saved | copies])
-    _step_whole(few, [Input(grad.values(), group)], step, c)
+    _step_whole(few, [Input(grad.values(), group)], step)
     part.weight[rows] = few.weight
     for name, copy in copies.items():
         saved[name].index_copy_(dims[name], rows, copy)
 
 
-def _step_whole(part: Part, inputs: list[Input], step: Step, c: Constants) -> None:
+def _step_whole(part: Part, inputs: list[Input], step: Step) -> None:
     like, live, (gates, rows, columns) = part.like, step.checked.live, part.shape
     parameters = part.views()
 
@@ -57,7 +57,7 @@ def _step_whole(part: Part, inputs: list[Input], step: Step, c: Constants) -> No
     joined = {name: join([saved[name] for saved in part.saved]) for name in names}
     state, group = part.saved[0] | joined, inputs[0].group
     if (block := part.block) is None:
-        change, decay = adam_step(w, g, state, group["momentum"], c), torch.zeros_like(w)
+        change, decay = adam_step(w, g, state, group["momentum"]), torch.zeros_like(w)
     else:
         sizes = part.sizes()
         given = Given(
@@ -70,8 +70,9 @@ def _step_whole(part: Part, inputs: list[Input], step: Step, c: Constants) -> No
             row_power=part.row_power,
             rate=number(group["lr"]),
             beta=group["momentum"],
+            aging=part.aging,
         )
-        change, decay = block_step(w, g, Memory(**state), given, c)
+        change, decay = block_step(w, g, Memory(**state), given)
         decay[..., columns:] = 0  # A bias does not decay.
 
     spans = slice(columns), slice(columns, None)

@@ -1,20 +1,55 @@
-"""What an update rule is given, and what it must provide."""
+"""What an update rule is given, and what the two rules share."""
 
 from collections.abc import Container, Iterable
 from dataclasses import dataclass
-from typing import Any, Protocol
+from functools import cached_property
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from .._curvature.block import Block
 from .._curvature.products import Matrices, Products
-from .._curvature.site import Site
-from .._guard import Checked, Gradients
-from .._settings import Needs, Schedule, Settings
+from .._recipe import Recipe
+from ..kernels._memory import real_type
 
 State = dict[Tensor, dict[str, Tensor]]
 Shapes = dict[str, tuple[int, ...]]
+Gradients = dict[Tensor, Tensor]
+
+
+@dataclass
+class Checked:
+    """The gradients of a step that goes ahead, though the device may yet mask it.
+
+    Attributes:
+        raw: dense or coalesced, and in a masked step not finite.
+        live: 1 if the step counts, else 0: a tensor on the device unless the host has seen it.
+        norm: of all gradients together.
+        loss_terms, loss_scale: what the gradients have been divided by, and the rows have not.
+    """
+
+    raw: Gradients
+    live: float | Tensor
+    norm: float | Tensor
+    loss_terms: float = 1
+    loss_scale: Tensor | None = None
+
+    @cached_property
+    def grads(self) -> Gradients:
+        """The gradients as dense tensors, which in a masked step are zero."""
+        grads = {parameter: grad.to_dense() for parameter, grad in self.raw.items()}
+        if not isinstance(self.live, Tensor):
+            return grads
+        good = self.live > 0
+        return {parameter: grad.where(good, 0) for parameter, grad in grads.items()}
+
+    @cached_property
+    def moving(self) -> float | Tensor:
+        """Whether the step counts and, besides, any gradient differs from zero."""
+        if isinstance(self.norm, Tensor):
+            return (self.norm > 0) * self.live
+        return float(self.norm > 0)
 
 
 @dataclass
@@ -31,7 +66,7 @@ class Step:
         workspace: the rule's own, until the parameters or their state are replaced.
     """
 
-    recipe: Settings
+    recipe: Recipe
     index: int
     revision: int
     checked: Checked
@@ -66,62 +101,22 @@ class Step:
         return {p: part for p, part in found.items() if p in self.checked.grads}
 
 
-class Rule(Protocol):
-    """An update rule: a module with these names."""
-
-    NEEDS: Needs
-    #: Whether all that changes from step to step is on the device, as a CUDA graph needs.
-    CAPTURABLE: bool
-    #: Its values for the fields of a recipe whose default depends on the rule.
-    DEFAULTS: dict[str, Schedule]
-    #: The fields of a recipe that have no effect on it.
-    IGNORED: tuple[str, ...]
-
-    def set_gains(self, trained: list[Site], every_site: list[Site], /) -> None:
-        """Give the blocks of the ``trained`` sites the ``gain`` to keep until the next roots."""
-
-    def shapes(self, parameter: Tensor, block: Block | None) -> Shapes:
-        """Name the tensors in ``state[parameter]``. ``block`` has it as its weight or bias."""
-
-    def step(self, step: Step, state: State) -> None:
-        """Move every parameter that has a gradient."""
-
-    def directions(self, step: Step) -> Gradients:
-        """Precondition the gradients for another optimizer, with no state."""
-
-
 def owners(blocks: Iterable[Block], trained: Container[Tensor]) -> dict[Tensor, Block]:
     """Map weights and biases to their blocks. A bias has none unless its weight is trained."""
     blocks = [block for block in blocks if block.weight in trained]
     return {p: block for block in blocks for p in (block.weight, block.bias) if p is not None}
 
 
-def buffer(saved: dict[str, Tensor], name: str, like: Tensor) -> Tensor:
-    """Return a state tensor that starts at zero, and follows a model that is moved or cast."""
-    saved[name] = saved[name].to(like) if name in saved else like.new_zeros(like.shape)
-    return saved[name]
+def saved_tensors(entry: dict[str, Tensor], parameter: Tensor, shapes: Shapes) -> dict[str, Tensor]:
+    """Return a parameter's state. It starts at zero, and follows a model that is moved or cast."""
+    dtype = real_type(parameter.dtype)
+    for name, shape in shapes.items():
+        if name not in entry or entry[name].shape != shape:
+            entry[name] = torch.zeros(shape, dtype=dtype, device=parameter.device)
+        entry[name] = entry[name].to(parameter.device, dtype).contiguous()
+    return {name: entry[name] for name in shapes}
 
 
 def unless_pruned(direction: Tensor, parameter: Tensor, grad: Tensor) -> Tensor:
     """Drop what the roots have mixed into the entries that are zero and have no gradient."""
     return direction * grad.logical_or(parameter)
-
-
-def gate_norms(matrices: Tensor) -> Tensor:
-    """Return the norms ``[gates, 1, 1]``."""
-    norms: Tensor = torch.linalg.vector_norm(matrices, dim=(1, 2), keepdim=True)
-    return norms
-
-
-def at_norms_of(grads: Matrices, directions: Matrices) -> Matrices:
-    """Give each gate's direction the norm of its gradient."""
-    return {
-        block: direction * (gate_norms(grads[block]) / gate_norms(direction)).nan_to_num_(0, 0)
-        for block, direction in directions.items()
-    }
-
-
-def at_gradient_norm(step: Step) -> Gradients:
-    """Precondition each gate's gradient, and give it its former norm."""
-    grads = step.join()
-    return step.split(at_norms_of(grads, step.precondition(grads)))

@@ -5,10 +5,11 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from .. import _constants
 from ..kernels._step import Layout, NativeStep
 from ..kernels.cuda import launch
-from .equation import Constants, Given, Memory, adam_step, block_step
 from .parts import ENTRY_STATE, GATE_STATE, ROW_STATE
+from .stages import Given, Memory, adam_step, block_step
 
 _SHAPE = _GATES, _ROWS, _COLUMNS = 2, 70, 70
 _GROUP = {"lr": 0.5, "momentum": 0.5, "weight_decay": 0.0}
@@ -21,7 +22,7 @@ def is_passed(like: Tensor) -> bool:
 
 def _trial(like: Tensor, native: bool) -> Tensor:
     """Step a block with two gates and a lone parameter: on, and then back."""
-    generator, c = torch.Generator().manual_seed(0), Constants()
+    generator = torch.Generator().manual_seed(0)
 
     def draw(*shape: int) -> Tensor:
         return torch.randn(shape, generator=generator, device="cpu").to(like)
@@ -47,15 +48,15 @@ def _trial(like: Tensor, native: bool) -> Tensor:
         "plain": work,
         "whitened": work,
     }
-    kernel = NativeStep(layouts, c._asdict(), like) if native else None
+    kernel = NativeStep(layouts, vars(_constants), like) if native else None
     rate, beta = _GROUP["lr"], _GROUP["momentum"]
-    given = Given(scales, gain, 0.01 * gain**2, lambda m: m, 0.5, like.new_full((), rate), beta)
+    given = Given(scales, gain, 0.01 * gain**2, lambda m: m, 0.5, like.new_full((), rate), beta, 0)
     for pull in (1, 1, 2, -2, 2):
         grad, lone_grad = draw(*_SHAPE) + pull, draw(1, 3, 5)
         if kernel is None:
-            change, decay = block_step(weight, grad, Memory(**state), given, c)
+            change, decay = block_step(weight, grad, Memory(**state), given)
             weight.div_(1 + decay).sub_(change, alpha=rate)
-            lone.sub_(adam_step(lone, lone_grad, adam, beta, c), alpha=rate)
+            lone.sub_(adam_step(lone, lone_grad, adam, beta), alpha=rate)
         else:
             kernel.read(weight, grad, _GROUP)
             kernel.read(lone, lone_grad, _GROUP)

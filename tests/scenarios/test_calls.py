@@ -110,18 +110,17 @@ def test_two_backwards_with_a_retained_graph():
 
 
 @pytest.mark.parametrize("compiled", [False, True])
-@pytest.mark.parametrize(("update", "rows"), [("balanced", 10), ("tempered", 10), ("whitened", 20)])
-def test_a_second_backward_brings_no_new_rows_but_a_second_call_does(compiled, update, rows):
+def test_a_second_backward_brings_no_new_rows_but_a_second_call_does(compiled):
     def call(x):
         return (layer(x) * layer(x + 1)).sum()
 
     torch._dynamo.reset()
-    optimizer = KFAC(layer := nn.Linear(3, 2), update=update)
+    optimizer = KFAC(layer := nn.Linear(3, 2))
     loss = (torch.compile(call, backend="aot_eager") if compiled else call)(torch.randn(5, 3))
     loss.backward(retain_graph=True)
     loss.backward()
     optimizer.step()
-    assert optimizer.state[layer.weight]["status"][1] == rows
+    assert optimizer.state[layer.weight]["status"][1] == 10
 
 
 @pytest.mark.parametrize("kind", [nn.Linear, nn.GRU])

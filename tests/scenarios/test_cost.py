@@ -8,9 +8,10 @@ from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from kfac_gru import KFAC, _engine, _guard, _methods, _optimizer
+from kfac_gru import KFAC, _base, _optimizer
 from kfac_gru._capture import recorder
 from kfac_gru._curvature import roots
+from kfac_gru._step import engine, gradients
 
 from .. import loops
 from ..loops import NoWaiting
@@ -44,7 +45,7 @@ def operations_of_step(model, loss, number, **settings):
 
 @pytest.mark.parametrize("waits", [True, False])
 def test_an_ordinary_step_dispatches_little_whatever_the_depth(waits, monkeypatch):
-    monkeypatch.setattr(_guard, "_is_free_to_read", lambda _: waits)
+    monkeypatch.setattr(gradients, "_is_free_to_read", lambda _: waits)
 
     def count(layers):
         model = loops.Model(nn.GRU(4, 8, layers, batch_first=True))
@@ -122,7 +123,7 @@ def test_a_low_rank_root_is_exact_where_the_other_eigenvalues_are_equal(knee):
 
 @pytest.mark.parametrize("recipe", ["default", "natural"])
 def test_a_scaled_step_never_waits(recipe, device, monkeypatch):
-    monkeypatch.setattr(_guard, "_is_free_to_read", lambda _: False)
+    monkeypatch.setattr(gradients, "_is_free_to_read", lambda _: False)
     model, scaler = loops.new_model(dtype=torch.float32).to(device), torch.amp.GradScaler(device)
     optimizer = KFAC(model, recipe=recipe, scaler=scaler, factor_interval=1, inverse_interval=9)
     loops.run(model, optimizer, range(1))
@@ -152,8 +153,8 @@ def test_a_step_under_capture_reads_nothing_and_keeps_its_addresses(monkeypatch)
 
     before, factors = addresses(), optimizer.factors()
     with monkeypatch.context() as patch:
-        patch.setattr(_guard, "_is_free_to_read", lambda _: False)
-        for module in (_engine, _methods, _optimizer, recorder):
+        patch.setattr(gradients, "_is_free_to_read", lambda _: False)
+        for module in (engine, _base, _optimizer, recorder):
             patch.setattr(module, "in_graph_capture", lambda: True)
         loops.backward(model, loops.batch(2))
         with NoWaiting():

@@ -6,7 +6,8 @@ import pytest
 import torch
 from torch import nn
 
-from kfac_gru import KFAC, _guard
+from kfac_gru import KFAC
+from kfac_gru._step import gradients
 
 from .. import loops
 from ..loops import RECIPES, NoWaiting, assert_same, loss_of, trained
@@ -113,7 +114,7 @@ def test_bad_batches_are_skipped_counted_and_leave_no_trace(recipe, bad):
 @pytest.fixture
 def deferred(monkeypatch):
     """Make the CPU behave as a GPU does: a step that takes no roots never reads a value."""
-    monkeypatch.setattr(_guard, "_is_free_to_read", lambda flag: False)
+    monkeypatch.setattr(gradients, "_is_free_to_read", lambda flag: False)
 
 
 @each_recipe

@@ -4,6 +4,7 @@ import math
 import sys
 
 import pytest
+import torch
 from torch import nn
 
 from kfac_gru import KFAC, Preconditioner, Ramp, Recipe
@@ -21,13 +22,26 @@ def test_neither_a_model_nor_parameters():
         KFAC(lr=0.1)
 
 
-def test_a_field_that_the_rule_ignores():
-    with pytest.raises(
-        ValueError, match="with a shrinkage, update must be one of 'standard', 'balanced'"
-    ):
+def test_no_setting_is_ignored_in_silence():
+    with pytest.raises(ValueError, match="'natural' has no use for shrinkage"):
         KFAC(loops.Model(), recipe="natural", shrinkage=0)
-    with pytest.warns(match="ignores pi_damping"):
+    with pytest.raises(ValueError, match="'standard' has no use for pi_damping"):
         KFAC(loops.Model(), pi_damping=True)
+    for name in ("anneal_steps", "shrinkage", "fallback_rate"):
+        with pytest.raises(TypeError, match=f"{name} belongs to the optimizer"):
+            Preconditioner(loops.Model(), **{name: 2})
+
+
+def test_the_recipe_shows_what_is_in_force():
+    model = loops.Model()
+    assert KFAC(model, update="natural").recipe == KFAC(model, recipe="natural").recipe
+    recipe = KFAC(model, lr=torch.tensor(0.5), betas=(0.25, 0.9)).recipe
+    assert (recipe.lr, recipe.momentum) == (0.5, 0.25)
+
+
+@pytest.mark.parametrize(("settings", "form"), [({}, "diagonal"), ({"max_dense": 2048}, "×1100")])
+def test_a_limit_on_dense_factors_counts_whatever_its_value(settings, form):
+    assert KFAC(torch.nn.Linear(300, 1100), **settings).summary().splitlines()[1].endswith(form)
 
 
 NUMBERS = [
@@ -51,7 +65,7 @@ def test_impossible_numbers(name, value):
         ({"capture": "cudnn"}, "capture must be one of"),
         ({"placement": "each"}, "placement must be one of"),
         ({"method": "cholesky"}, "with method='cholesky', input_power must be"),
-        ({"kl_clip": 0.1}, "update must be one of 'natural'"),
+        ({"kl_clip": 0.1}, "has no use for kl_clip"),
         ({"exclude": ["haed"]}, "exclude has 'haed', but the model's modules are 'embed', 'gru'"),
         ({"beta": 0.9}, "unknown setting 'beta'; a recipe has lr, momentum"),
         ({"betas": 0.9}, "betas must be two numbers"),

@@ -147,7 +147,7 @@ def test_a_reparametrized_weight(change):
     assert_learns(run(model, optimizer, range(100)))
     assert not any(map(torch.equal, model.parameters(), before))
     assert "gru.parametrizations.weight_hh_l0.original" in " ".join(optimizer.factors())
-    assert "Adam-style: reparametrized weight" in KFAC(model, update="balanced").summary()
+    assert "Adam-style: reparametrized weight" in KFAC(model, recipe="natural").summary()
 
 
 def test_a_subclass_with_its_own_signature():

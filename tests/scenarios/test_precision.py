@@ -3,8 +3,9 @@
 import pytest
 import torch
 
-from kfac_gru import KFAC, _guard
+from kfac_gru import KFAC
 from kfac_gru._curvature import roots as _roots
+from kfac_gru._step import gradients
 
 from .. import loops
 from ..loops import assert_same, loss_of
@@ -14,7 +15,7 @@ def train_scaled(device, recipe, enabled, overflow=(), clip=False, clear="", aut
     model = loops.new_model(dtype=torch.float32 if autocast else torch.float64).to(device)
     scaler = torch.amp.GradScaler(device, init_scale=256.0, growth_interval=7, enabled=enabled)
     # A GPU masks an overflow, which then counts as a step, unless roots make it wait.
-    waits = {} if _guard._is_free_to_read(model.head.bias) else {"inverse_interval": 1}
+    waits = {} if gradients._is_free_to_read(model.head.bias) else {"inverse_interval": 1}
     optimizer = KFAC(model, recipe=recipe, scaler=scaler if recipe == "natural" else None, **waits)
     for step in range(80 if autocast else 30):
         for factor in [torch.inf] * (step in overflow) + [1]:
@@ -40,7 +41,7 @@ def test_a_changing_scale_with_overflows_equals_no_scaling(device, recipe, clip,
 
 
 def test_the_same_where_the_host_does_not_read_the_overflow(monkeypatch):
-    monkeypatch.setattr(_guard, "_is_free_to_read", lambda _: False)
+    monkeypatch.setattr(gradients, "_is_free_to_read", lambda _: False)
     scaled, _ = train_scaled("cpu", "natural", True, (0, 3, 20))
     assert_same(scaled, train_scaled("cpu", "natural", False)[0])
 

@@ -19,7 +19,7 @@ from .. import loops
 from ..loops import assert_same, new_model, run, trained
 
 
-@pytest.mark.parametrize("update", ["standard", "balanced", "adaptive", "natural"])
+@pytest.mark.parametrize("update", ["standard", "natural"])
 @pytest.mark.parametrize("alias", [torch.t, torch.detach])
 def test_parameters_on_one_memory_keep_both_updates(alias, update):
     def moves(shared):
@@ -30,7 +30,7 @@ def test_parameters_on_one_memory_keep_both_updates(alias, update):
         )
         memory = model[0].weight.detach()
         model[1].weight = nn.Parameter(alias(memory if shared else memory.clone()))
-        own = {"shrinkage": 0} if update in ("standard", "balanced") else {}
+        own = {"shrinkage": 0} if update == "standard" else {}
         optimizer, before = KFAC(model, update=update, **own), memory.clone()
         model[1](model[0](x).tanh()).square().sum().backward()
         optimizer.step()
@@ -54,9 +54,9 @@ def test_what_stock_layers_let_be_edited_before_backward(name, kernels):
     optimizer.step()
 
 
-def test_entries_of_others_survive_loading_new_groups_and_upgrades():
+def test_entries_of_others_survive_loading_and_new_groups():
     model = new_model()
-    optimizer = KFAC(model, params=model.head.parameters(), update="tempered")
+    optimizer = KFAC(model, params=model.head.parameters())
     run(model, optimizer, range(2))
     optimizer.state["tuner"] = {"scale": torch.tensor(0.25), "calls": 3}
     optimizer.state["count"] = 7
@@ -65,7 +65,6 @@ def test_entries_of_others_survive_loading_new_groups_and_upgrades():
     resumed = KFAC(model, params=model.head.parameters())
     resumed.load_state_dict(copy.deepcopy(optimizer.state_dict()))
     resumed.add_param_group({"params": model.gru.parameters()})
-    resumed.upgrade()
     run(model, resumed, range(2))
     assert resumed.state["tuner"] == {"scale": 0.25, "calls": 3}
     assert (resumed.state["count"], resumed.param_groups[0]["note"]) == (7, "theirs")

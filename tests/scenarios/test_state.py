@@ -3,10 +3,8 @@
 import copy
 import gc
 import io
-import json
 import random
 import weakref
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -14,7 +12,6 @@ import torch
 from torch import nn
 
 from kfac_gru import KFAC, Preconditioner, Ramp
-from kfac_gru._state import header
 
 from .. import loops
 from ..loops import Model, assert_identical, assert_same, new_model, run, snapshot, trained
@@ -40,68 +37,6 @@ def test_resuming_at_every_step_is_bit_for_bit(recipe, dtype):
         optimizer.load_state_dict(state)
         run(model, optimizer, [step])
     assert_same(model, trained(dtype=dtype, steps=36, recipe=recipe, sample_rows=16), tolerance=0)
-
-
-@pytest.mark.parametrize("version", range(1, header.VERSION + 1))
-@pytest.mark.parametrize("recipe", loops.RECIPES)
-def test_every_released_format_loads_whole_and_resumes(recipe, version):
-    file = Path(__file__).parents[1] / f"data/checkpoint-v{version}.pt"
-    stored = torch.load(file, weights_only=True)[recipe]
-    model = new_model()
-    optimizer = KFAC(model)
-    model.load_state_dict(stored["model"])
-    optimizer.load_state_dict(stored["optimizer"])
-    loaded = optimizer.state_dict()
-    for old in loops.tensors_in(stored["optimizer"]):
-        assert any(old.equal(new) for new in loops.tensors_in(loaded) if new.dtype == old.dtype)
-    old_header = stored["optimizer"].get("kfac") or stored["optimizer"]["param_groups"][0]["kfac"]
-    new_header = loaded["param_groups"][0]["kfac"]
-    old_recipe = json.loads(old_header["recipe"]) if version > 2 else old_header["recipe"]
-    assert old_recipe.items() <= json.loads(new_header["recipe"]).items()
-    for name in ("step", "next_factors", "next_roots", "skipped"):
-        assert new_header[name] == old_header[name]
-    optimizer = KFAC(model.parameters())  # Again, through today's format.
-    optimizer.load_state_dict(through_a_file(loaded))
-    run(model, optimizer, range(13, 30))
-    torch.testing.assert_close(model.state_dict(), stored["model at step 30"], rtol=0, atol=1e-8)
-
-
-def released_balanced():
-    stored = torch.load(Path(__file__).parents[1] / "data/checkpoint-v5.pt")["default"]
-    model = new_model()
-    model.load_state_dict(stored["model"])
-    return model, stored["optimizer"]
-
-
-@pytest.mark.filterwarnings("error")
-def test_a_balanced_checkpoint_warns_unless_that_rule_was_asked_for():
-    model, state = released_balanced()
-    KFAC(model, update="balanced").load_state_dict(state)
-    with pytest.warns(match=r"'balanced', which predicts rare labels.*upgrade\(\)") as caught:
-        KFAC(model).load_state_dict(state)
-    assert len(caught) == 1
-
-
-def test_upgrade_carries_a_run_over_to_the_default_rule():
-    model, state = released_balanced()
-    optimizer = KFAC(model, update="balanced")
-    optimizer.load_state_dict(state)
-    optimizer.upgrade()
-    assert optimizer.recipe == KFAC(new_model()).recipe
-    assert "steps: 13," in optimizer.summary()
-    age = optimizer.state[model.head.weight]["age"]
-    assert float(age) == pytest.approx(13 / optimizer.recipe.anneal_steps)
-    assert loops.score(run(model, optimizer, range(13, 120))) < 0.3
-
-
-def test_upgrade_keeps_the_users_own_settings():
-    optimizer = KFAC(new_model(), 0.003, update="tempered", input_damping=0.5)
-    optimizer.upgrade()
-    assert optimizer.recipe == KFAC(new_model(), input_damping=0.5).recipe
-    assert optimizer.param_groups[0]["lr"] == 0.003
-    assert optimizer.param_groups[0]["momentum"] == optimizer.recipe.momentum
-    with pytest.raises(ValueError, match="no older default"):
-        KFAC(new_model(), recipe="natural").upgrade()
 
 
 def test_a_function_in_the_recipe_must_be_given_again():
@@ -244,20 +179,6 @@ def test_the_users_random_streams_are_untouched():
     before = streams()
     run(model, KFAC(model, sample_rows=8))
     assert streams() == before
-
-
-def test_format_2_of_a_container_goes_on_without_blocks():
-    """Its release gave those parameters the Adam-style update; this one finds their layers."""
-    stored = torch.load(Path(__file__).parents[1] / "data/checkpoint-v2.pt")["default"]["optimizer"]
-    empty = {"factors": {}, "roots": {}, "gains": {}, "rooted": [], "step": 0}
-    state = stored | {"state": {}, "kfac": stored["kfac"] | empty}
-    model = new_model()
-    for steps in (range(10), range(10, 30)):
-        optimizer = KFAC(nn.ParameterList(model.parameters()))
-        optimizer.load_state_dict(state)
-        run(model, optimizer, steps)
-        state = optimizer.state_dict()
-    assert_same(model, trained(update="adaptive", exclude=nn.Module))
 
 
 def test_an_optimizer_of_part_of_a_layer_resumes():

@@ -7,8 +7,9 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from kfac_gru import KFAC, _engine, _guard, _methods, _optimizer
+from kfac_gru import KFAC, _base, _optimizer
 from kfac_gru._capture import recorder
+from kfac_gru._step import engine, gradients
 
 from ..kernels import host
 
@@ -51,8 +52,8 @@ def backward(model, optimizer, rows):
 
 def captured_step(optimizer, monkeypatch):
     with monkeypatch.context() as patch, Older() as mode:
-        patch.setattr(_guard, "_is_free_to_read", lambda _: False)
-        for module in (_engine, _methods, _optimizer, recorder):
+        patch.setattr(gradients, "_is_free_to_read", lambda _: False)
+        for module in (engine, _base, _optimizer, recorder):
             patch.setattr(module, "in_graph_capture", lambda: True)
         optimizer.step()
     return mode.used
@@ -68,9 +69,7 @@ def warmed_up(**settings):
     return model, optimizer
 
 
-@pytest.mark.parametrize(
-    "settings", [{}, {"kernels": False}, {"precondition_bias": False}, {"update": "balanced"}]
-)
+@pytest.mark.parametrize("settings", [{}, {"kernels": False}, {"precondition_bias": False}])
 def test_eager_steps_on_other_batches_leave_it_all_in_use(settings, monkeypatch, tmp_path_factory):
     host.install(monkeypatch, tmp_path_factory.getbasetemp())
     model, optimizer = warmed_up(**settings)

@@ -3,28 +3,27 @@
 from collections import ChainMap
 from contextlib import AbstractContextManager
 from dataclasses import replace
-from typing import Any, cast
+from typing import Any
 
 from torch import Tensor, nn
 
-from ._capture.forms import Findings, Form
-from ._capture.override import Handler
-from ._capture.recorder import Recorder, in_graph_capture, plain_arithmetic
-from ._capture.watcher import Watcher
-from ._checks import require_choice, require_number
-from ._coverage import Coverage
-from ._curvature.block import Block
-from ._curvature.products import Products
-from ._curvature.site import Site
-from ._graphs import Graphs
-from ._guard import Checked, Guard, unscale
-from ._plan import Plan, Scope
-from ._ranks import Ranks
-from ._recipe import Recipe
-from ._settings import Schedule
-from ._statistics import Statistics
-from ._update.rule import Step
-from .distributed._communicator import Communicator
+from .._capture.forms import Findings, Form
+from .._capture.override import Handler
+from .._capture.recorder import Recorder, in_graph_capture, plain_arithmetic
+from .._capture.watcher import Watcher
+from .._checks import require_choice, require_number
+from .._curvature.block import Block
+from .._curvature.products import Products
+from .._curvature.site import Site
+from .._model.coverage import Coverage
+from .._model.plan import Plan, Scope
+from .._recipe import Recipe, Schedule
+from .._update.rule import Checked, Step
+from ..distributed._communicator import Communicator
+from .gradients import Guard, unscale
+from .graphs import Graphs
+from .ranks import Ranks
+from .statistics import Statistics
 
 
 class Engine:
@@ -67,7 +66,7 @@ class Engine:
 
     @property
     def recipe(self) -> Recipe:
-        return cast(Recipe, self.recorder.recipe)
+        return self.recorder.recipe
 
     @property
     def group(self) -> Communicator:

@@ -5,9 +5,9 @@ from collections import Counter
 
 from torch import Tensor, nn
 
-from ._curvature.site import Site
-from ._guard import Gradients
-from ._plan import EXCLUDED, Plan
+from .._curvature.site import Site
+from .._update.rule import Gradients
+from .plan import EXCLUDED, Plan
 
 _RECURRENT = ("RNN", "GRU", "LSTM", "RNNCell", "GRUCell", "LSTMCell")
 
@@ -29,7 +29,7 @@ class Coverage:
 
         These have a gradient but no rows. If none have come by the next time, a warning does.
         """
-        lost, finds = [], plan.catalog.recipe._needs.finds
+        lost, finds = [], plan.catalog.recipe._is_default
         for site in (site for site in watched if site.pending):
             if not any(grads[b.weight].to_dense().any() for b in site.blocks if b.weight in grads):
                 continue

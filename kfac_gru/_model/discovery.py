@@ -11,8 +11,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from . import _torch
-from ._layers import capture_type
+from .. import _torch
+from .._layers import capture_type
 
 
 def _live_modules() -> list[nn.Module]:

@@ -2,58 +2,14 @@
 
 import warnings
 from collections.abc import Sequence
-from dataclasses import dataclass
-from functools import cached_property
 
 import torch
 from torch import Tensor
 
-from . import _torch
-from .kernels._memory import require_backed
-from .kernels._moments import native_norm
-
-Gradients = dict[Tensor, Tensor]
-#: 1 or 0: a number if the host has seen it, and else a tensor on the device.
-Flag = float | Tensor
-
-
-@dataclass
-class Checked:
-    """The gradients of a step that goes ahead, though the device may yet mask it.
-
-    Attributes:
-        raw: dense or coalesced, and in a masked step not finite.
-        live: whether the step counts.
-        norm: of all gradients together.
-        loss_terms, loss_scale: what the gradients have been divided by, and the rows have not.
-    """
-
-    raw: Gradients
-    live: Flag
-    norm: float | Tensor
-    loss_terms: float = 1
-    loss_scale: Tensor | None = None
-
-    @cached_property
-    def grads(self) -> Gradients:
-        """The gradients as dense tensors, which in a masked step are zero."""
-        grads = {parameter: grad.to_dense() for parameter, grad in self.raw.items()}
-        if not isinstance(self.live, Tensor):
-            return grads
-        good = self.live > 0
-        return {parameter: grad.where(good, 0) for parameter, grad in grads.items()}
-
-    @cached_property
-    def moving(self) -> Flag:
-        """Whether the step counts and, besides, any gradient differs from zero."""
-        if isinstance(self.norm, Tensor):
-            return (self.norm > 0) * self.live
-        return float(self.norm > 0)
-
-
-def real_type(dtype: torch.dtype) -> torch.dtype:
-    """Return the type in which the state of a ``dtype`` parameter is kept: at least float32."""
-    return dtype if dtype == torch.float64 else torch.float32
+from .. import _torch
+from .._update.rule import Checked, Gradients
+from ..kernels._memory import real_type, require_backed
+from ..kernels._moments import native_norm
 
 
 def unscale(parameters: Sequence[Tensor], scale: Tensor) -> None:

@@ -7,14 +7,13 @@ from contextlib import contextmanager, nullcontext
 import torch
 from torch import Tensor
 
-from ._curvature.block import Block
-from ._curvature.refresh import dampings, rooted_matrices
-from ._curvature.site import Site
-from ._engine import Engine
-from ._guard import real_type
-from ._recipe import Recipe
-from ._update import standard
-from ._update.rule import State
+from .._curvature.block import Block
+from .._curvature.refresh import dampings, rooted_matrices
+from .._curvature.site import Site
+from .._recipe import Recipe
+from .._step.engine import Engine
+from .._update.rule import State
+from ..kernels._memory import real_type
 
 _FIRST_STEPS = 30  # Until then the momentum is too young to show any noise.
 _Numbers = dict[str, Tensor]  # By measure, one for each gate.
@@ -37,7 +36,7 @@ def collect(
     with engine.arithmetic():
         for block, site in blocks.items():
             numbers = _of_factors(block, site, recipe, step)
-            if recipe._rule is standard and "steps" in (saved := state.get(block.weight, {})):
+            if recipe._is_default and "steps" in (saved := state.get(block.weight, {})):
                 numbers |= _of_steps(block, saved, betas[block.weight])
             if block in shares:
                 numbers["noise"] = (shares[block][1] / shares[block].sum(0)).clamp(0, 1)

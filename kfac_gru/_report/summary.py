@@ -3,10 +3,10 @@
 from tabulate import tabulate
 from torch import Tensor
 
-from ._capture.fused import describe, is_recurrent, why_not
-from ._curvature.block import Block, Side
-from ._curvature.site import Site
-from ._engine import Engine
+from .._capture.fused import describe, is_recurrent, why_not
+from .._curvature.block import Block, Side
+from .._curvature.site import Site
+from .._step.engine import Engine
 
 
 def summary(engine: Engine, fallback: str) -> str:

@@ -7,16 +7,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ._curvature import averaging
-from ._curvature.cost import root_interval
-from ._curvature.factor import diagonal
-from ._curvature.refresh import refresh
-from ._curvature.site import Site
-from ._guard import Checked
-from ._plan import Plan
-from ._ranks import Ranks
-from ._recipe import Recipe
-from .distributed._communicator import Communicator
+from .._curvature import averaging
+from .._curvature.cost import root_interval
+from .._curvature.factor import diagonal
+from .._curvature.refresh import refresh
+from .._curvature.site import Site
+from .._model.plan import Plan
+from .._recipe import Recipe
+from .._update import gains
+from .._update.rule import Checked
+from ..distributed._communicator import Communicator
+from .ranks import Ranks
 
 _LOG = logging.getLogger("kfac_gru")
 
@@ -82,7 +83,8 @@ class Statistics:
             ranks.check_replicas(plan)
         averaging.agree(trained, group)
         refresh(trained, recipe, step, group, ranks.placement, keeps_forms)
-        recipe._rule.set_gains(trained, plan.sites)
+        if recipe._is_default:
+            gains.set_gains(trained)
         for site in trained:
             site.rooted_at = step if site.load else None
         if is_shared:

@@ -10,17 +10,17 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from . import _torch
-from ._capture.base import Capture
-from ._capture.catalog import Catalog
-from ._capture.forms import Findings, join
-from ._capture.override import Handler
-from ._capture.products import Products
-from ._capture.recorder import Recorder
-from ._curvature.site import Site
-from ._discovery import find_models, has_forward
-from ._layers import capture_type
-from ._settings import Settings
+from .. import _torch
+from .._capture.base import Capture
+from .._capture.catalog import Catalog
+from .._capture.forms import Findings, join
+from .._capture.override import Handler
+from .._capture.products import Products
+from .._capture.recorder import Recorder
+from .._curvature.site import Site
+from .._layers import capture_type
+from .._recipe import Recipe
+from .discovery import find_models, has_forward
 
 Exclusion = str | nn.Module | type
 EXCLUDED = "excluded"
@@ -112,7 +112,7 @@ class Plan:
         self,
         parameters: Sequence[Tensor],
         recorder: Recorder,
-        recipe: Settings,
+        recipe: Recipe,
         findings: Findings | None = None,
         search: bool = False,
     ) -> "Plan":
@@ -127,7 +127,7 @@ class Plan:
             plan._models = [] if scope.model is None else [scope.model]
         elif search or not self.names.keys() >= set(parameters):
             plan._models = find_models(parameters)
-            if recipe._needs.finds and scope.model is not None and has_forward(scope.model):
+            if recipe._is_default and scope.model is not None and has_forward(scope.model):
                 held = set(scope.model.modules())
                 plan._models = [scope.model] if held >= set(plan._models) else plan._models
         else:
@@ -149,7 +149,7 @@ class Plan:
             plan._declare(free, last, recorder)
         finally:
             recorder.recipe = current
-        if recipe._needs.finds:
+        if recipe._is_default:
             plan._find(free, findings or self.findings, last.catalog, recorder)
             for weight in last.catalog.new if findings is None else ():
                 form, site = last.catalog.found[weight]
@@ -160,7 +160,7 @@ class Plan:
             plan._check_coverage()
         return plan
 
-    def _name(self, recipe: Settings) -> set[Tensor]:
+    def _name(self, recipe: Recipe) -> set[Tensor]:
         """Name all parameters, refuse the impossible, and return those that may get a block."""
         excluded = {parameter for module in self._excluded for parameter in module.parameters()}
         for module, path in self.modules.items():
@@ -202,7 +202,7 @@ class Plan:
         for block in (b for c in kept.values() for site in c.sites for b in site.blocks):
             free -= {block.weight, block.bias}
         # A table that is tied to a head goes to the head, whose gradient is dense.
-        if recorder.recipe._needs.orderless:
+        if recorder.recipe._is_default:
             layers.sort(key=self.modules.__getitem__)
         for module in sorted(layers, key=lambda module: isinstance(module, nn.Embedding)):
             kind = capture_type(module)
@@ -287,8 +287,8 @@ def _matches(item: Exclusion, path: str, module: nn.Module) -> bool:
     return isinstance(module, item) if isinstance(item, type) else item in (path, module)
 
 
-def _reason(module: nn.Module, name: str, parameter: Tensor, recipe: Settings) -> str:
-    if recipe._needs.finds and not nn.parameter.is_lazy(parameter) and parameter.dim() > 1:
+def _reason(module: nn.Module, name: str, parameter: Tensor, recipe: Recipe) -> str:
+    if recipe._is_default and not nn.parameter.is_lazy(parameter) and parameter.dim() > 1:
         if isinstance(module, torch.jit.ScriptModule):
             return "TorchScript hides its products"
         return "in no real matrix product so far, unless torch.compile hid it"
@@ -296,7 +296,7 @@ def _reason(module: nn.Module, name: str, parameter: Tensor, recipe: Settings) -
         return "reparametrized weight"
     if capture_type(module) is None:
         return f"no block for {type(module).__name__}"
-    if isinstance(module, nn.MultiheadAttention) and not recipe._needs.serves("attention"):
+    if isinstance(module, nn.MultiheadAttention) and not recipe._is_default:
         return "this rule has no block for attention"
     if name.rpartition(".")[2].removeprefix("in_proj_").startswith("bias"):
         return "its weight is reparametrized, shared or absent"

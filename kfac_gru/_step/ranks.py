@@ -8,17 +8,17 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from . import _torch
-from ._checks import require_choice, require_number
-from ._curvature.site import Site
-from ._discovery import find_wrapper
-from ._plan import Plan
-from .distributed import _drift, _replicas
-from .distributed._communicator import Communicator
-from .distributed._join import Joining, Stateful
-from .distributed._mpi import MPICommunicator
-from .distributed._placement import PLACEMENTS
-from .distributed._process_group import TorchCommunicator, in_a_world
+from .. import _torch
+from .._checks import require_choice, require_number
+from .._curvature.site import Site
+from .._model.discovery import find_wrapper
+from .._model.plan import Plan
+from ..distributed import _drift, _replicas
+from ..distributed._communicator import Communicator
+from ..distributed._join import Joining, Stateful
+from ..distributed._mpi import MPICommunicator
+from ..distributed._placement import PLACEMENTS
+from ..distributed._process_group import TorchCommunicator, in_a_world
 
 
 class Ranks:

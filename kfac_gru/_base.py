@@ -8,14 +8,14 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from . import _diagnostics, _report
 from ._capture.recorder import in_graph_capture
 from ._curvature import averaging
 from ._curvature.block import Factors
-from ._engine import Engine
 from ._recipe import Recipe
+from ._report import diagnostics, summary
 from ._state import layout
 from ._state.store import Store
+from ._step.engine import Engine
 
 
 class SharedMethods:
@@ -107,7 +107,7 @@ class SharedMethods:
 
     def summary(self) -> str:
         """Return a table of each parameter's block, or why it has none, and totals."""
-        return _report.summary(self._engine, self._FALLBACK)
+        return summary.summary(self._engine, self._FALLBACK)
 
     def diagnostics(self, losses: Iterable[Tensor] | None = None) -> dict[str, float]:
         """Return numbers to log, under names such as ``step_size/gru.l0.Rh``. It changes nothing.
@@ -121,7 +121,7 @@ class SharedMethods:
                 them from the wrapper's ``module``.
         """
         betas = {p: g.get("momentum", 0.0) for g in self.param_groups for p in g["params"]}
-        return _diagnostics.collect(self._engine, self.state, betas, losses)
+        return diagnostics.collect(self._engine, self.state, betas, losses)
 
     def average_gradients(self, weight: float = 1.0) -> None:
         """Average the gradients over MPI ranks now, rather than in ``step()``. Collective.

@@ -1,25 +1,13 @@
-"""Runs that reach every branch of the released rules, through public names alone.
+"""Runs that reach every branch of the textbook rule.
 
-`python -m tests.legacy.runs` wrote tests/data/released-rules.json with the package of commit
-9373831. That file is never made again.
+tests/data/released-rules.json has their outcomes at commit 9373831, and is never made again.
 """
-
-import dataclasses
-import json
-from pathlib import Path
 
 import torch
 from torch import nn
 from torch.nn.utils import prune
 
-from kfac_gru import KFAC
-
-FILE = Path(__file__).parents[1] / "data/released-rules.json"
-OLDER = ("normalized", "adaptive", "whitened", "tempered", "balanced")
-RULES = {name: {"update": name} for name in (*OLDER, "natural")} | {
-    "the natural preset": {"recipe": "natural"},
-    "the lbann preset": {"recipe": "lbann"},
-}
+from kfac_gru import KFAC, Ramp, Recipe
 
 
 def wave(*shape, phase=0.0):
@@ -66,17 +54,6 @@ def moods(settings):
     return model
 
 
-def marathon(settings):
-    """Long enough for every memory to fill, and for the annealing to reach its floor."""
-    model = prepared(head=nn.Linear(2, 2))
-    optimizer = KFAC(model, anneal_steps=8, **settings | {"inverse_interval": 100})
-    for step in range(1030):
-        scale = 1 if step < 1015 else 0.01
-        model["head"](wave(2, 2, phase=step**2)).backward(scale * wave(2, 2, phase=step**3 % 97))
-        take(optimizer)
-    return model
-
-
 def forms(settings):
     """Each form of a side, each kind of layer that only some rules serve, and odd rows."""
     model = prepared(
@@ -119,24 +96,11 @@ def unseen(settings):
     return model
 
 
-RUNS = {run.__name__: run for run in (moods, marathon, forms, unseen)}
-# Only the last three of the older rules have a long memory.
-PAIRS = [(run, rule) for run in RUNS for rule in RULES if run != "marathon" or rule in OLDER[2:]]
+RUNS = {run.__name__: run for run in (moods, forms, unseen)}
 
 
-def outcome(run, rule):
-    """Two weighted sums of each parameter at the end of a run."""
-    parameters = RUNS[run](RULES[rule]).parameters()
+def outcome(run, recorded):
+    """Two weighted sums of each parameter at the end of a run with the recorded settings."""
+    recipe = Recipe(**{n: Ramp(**v) if isinstance(v, dict) else v for n, v in recorded.items()})
+    parameters = RUNS[run]({"recipe": recipe}).parameters()
     return [(p * wave(*p.shape, phase=k)).sum().item() for p in parameters for k in (0.5, 2.0)]
-
-
-def defaults(rule):
-    return dataclasses.asdict(KFAC(nn.Linear(1, 1), **RULES[rule]).recipe)
-
-
-if __name__ == "__main__":
-    found = {r: {"defaults": defaults(r)} for r in RULES}
-    for run, rule in PAIRS:
-        found[rule][run] = outcome(run, rule)
-    with FILE.open("x") as file:
-        json.dump(found, file)
