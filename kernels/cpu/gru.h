@@ -12,6 +12,7 @@
 template <class T>
 class Gru {
   const Layer& layer_;
+  const Index cut_;  // The rows of the weight in `gates_`: all, where one product can serve them.
   const Packed<T> gates_, new_;
   const Norm<T> norm_;
 
@@ -24,8 +25,9 @@ class Gru {
 
   Gru(const Threads& threads, const Layer& layer, bool forward)
       : layer_(layer),
-        gates_(pack(threads, layer, weight(layer).row_range(0, 2 * layer.hidden), forward)),
-        new_(pack(threads, layer, weight(layer).row_range(2 * layer.hidden, layer.hidden), forward)),
+        cut_((forward && layer.reset_after ? 3 : 2) * layer.hidden),
+        gates_(pack(threads, layer, weight(layer).row_range(0, cut_), forward)),
+        new_(pack(threads, layer, weight(layer).row_range(cut_, 3 * layer.hidden - cut_), forward)),
         norm_(layer.norm_hh, layer.bias_hh, 3 * layer.hidden) {}
 
   void forward(const Step<T>& step) const {
@@ -35,26 +37,24 @@ class Gru {
     const Matrix<T> bias = repeated<T>(norm_ ? nullptr : layer_.bias_hh, 3 * n);
     const Matrix<T> input = step.mask.data ? step.reserve.column_range(layer_.at_masked, n) : step.h;
     if (step.mask.data) apply_mask(input, step.mask, step.h, false);
-    gates_.multiply(step.scratch.column_range(0, 2 * n), input, bias);
-    if (norm_) new_.multiply(step.scratch.column_range(2 * n, n), input);
+    gates_.multiply(step.scratch.column_range(0, cut_), input, bias);
     for (Index row = 0; row < step.h.rows; row++) {
       T *kept = step.reserve[row], *term = step.scratch[row], *h = input[row];
-      if (norm_) {
-        norm_.forward(term, kept + layer_.at_norm_hh);
-        FOR_LANES(at, n) at.set(kept + 3 * n, at(term + 2 * n));
-      }
+      if (norm_) norm_.forward(term, kept + layer_.at_norm_hh);
       FOR_LANES(at, n) {
         const auto r = of_reset(at(kept + reset) + at(term + reset));
         const auto i = of_update(at(kept + update) + at(term + update));
+        at.set(kept + 3 * n, after ? at(term + 2 * n) : r * at(h));
         at.set(kept + reset, r), at.set(kept + update, i);
-        if (!after) at.set(kept + 3 * n, r * at(h));
       }
     }
-    const Matrix<T> fourth = step.reserve.column_range(3 * n, n);
-    const Matrix<T> hfc = after ? fourth : step.scratch.column_range(0, n);
-    if (!norm_) new_.multiply(hfc, after ? input : fourth, bias.column_range(2 * n, n));
+    if (!after) {
+      new_.multiply(step.scratch.column_range(2 * n, n), step.reserve.column_range(3 * n, n),
+                    bias.column_range(2 * n, n));
+    }
     for (Index row = 0; row < step.h.rows; row++) {
-      T *kept = step.reserve[row], *term = hfc[row], *h = step.h[row], *y = step.y[row];
+      T *kept = step.reserve[row], *term = step.scratch[row] + 2 * n;
+      T *h = step.h[row], *y = step.y[row];
       FOR_LANES(at, n) {
         const auto i = at(kept + update), before = at(h);
         const auto fresh = of_new(at(kept + 2 * n) + (after ? at(kept + reset) * at(term) : at(term)));

@@ -72,10 +72,13 @@ void multiply_slab(Matrix<T> c, Matrix<T> a, const T* slab, Matrix<T> plus, Inde
   static constexpr auto tiles = tile_table<T>(std::make_index_sequence<kTileRows * kTileVectors>());
   // Tiles of nearly equal height: a last one of a single row would run at a fraction of the speed.
   const Index count = ceil_div(c.rows, kTileRows), height = c.rows / count, taller = c.rows % count;
+  Tile<T> tile{a, c, plus, nullptr, 0, 0};
   for (Index column = 0; column < c.columns; column += kPanel<T>) {
     const Index width = least(kPanel<T>, c.columns - column), vectors = ceil_div(width, kLanes<T>);
-    Tile<T> tile{a, c.column_range(column, width), plus.column_range(column, width),
-                 slab + column * (down ? 1 : a.columns), down ? down : vectors * kLanes<T>, 0};
+    tile.c.data = c.data + column, tile.c.columns = width;
+    if (plus.data) tile.plus.data = plus.data + column;
+    tile.panel = slab + column * (down ? 1 : a.columns);
+    tile.panel_down = down ? down : vectors * kLanes<T>;
     for (Index i = 0, row = 0; i < count; i++) {
       const Index rows = height + (i < taller);
       // The first tiles each fetch a part of the next panel.
@@ -87,6 +90,13 @@ void multiply_slab(Matrix<T> c, Matrix<T> a, const T* slab, Matrix<T> plus, Inde
   }
 }
 
+// Reads as `load` does, on a walk down rows that lie too far apart for the processor to follow.
+template <class T>
+INLINE Vector<T> load_column(const T* from, Index down, Index count = kLanes<T>) {
+  __builtin_prefetch((const void*)((std::uintptr_t)from + 8 * down * sizeof(T)));
+  return load(from, count);
+}
+
 template <class T>
 void pack_slab(T* slab, Matrix<T> b) {
   constexpr Index lanes = kLanes<T>;
@@ -96,9 +106,18 @@ void pack_slab(T* slab, Matrix<T> b) {
            first;
   };
   if (b.across == 1) {
-    for (Index row = 0; row < b.rows; row++)
-      for (Index column = 0; column < b.columns; column += lanes)
-        store(place(row, column), load(b[row] + column, b.columns - column));
+    const Index whole = b.columns / kPanel<T> * kPanel<T>, rest = b.columns - whole;
+    for (Index row = 0; row < b.rows; row++) {
+      const T* const from = b[row];
+      for (Index column = 0; column < whole; column += kPanel<T>) {
+        T* const to = slab + column * b.rows + row * kPanel<T>;
+        UNROLL for (Index j = 0; j < kPanel<T>; j += lanes)
+          store(to + j, load_column(from + column + j, b.down));
+      }
+      T* const to = slab + whole * b.rows + row * padded<T>(rest);
+      for (Index j = 0; j < rest; j += lanes)
+        store(to + j, load_column(from + whole + j, b.down, rest - j));
+    }
     return;
   }
   for (Index column = 0; column < b.columns; column += lanes) {
@@ -121,18 +140,23 @@ template <class T>
 Matrix<T> gather(T* to, Matrix<T> a, T* sums, bool first) {
   constexpr Index lanes = kLanes<T>, line = 64 / sizeof(T);
   const Index stride = (ceil_div(a.rows, line) | 1) * line;
-  double totals[kBlockRows] = {};  // A float would round more than torch's sum of sums does.
+  const Index whole = a.rows / lanes * lanes;
   for (Index k = 0; k < a.columns; k++) {
-    const T* from = a.data + k * a.across;
-    for (Index i = 0; i < a.rows; i += lanes) {
-      __builtin_prefetch((const void*)((std::uintptr_t)(from + i) + 8 * a.across * sizeof(T)));
-      store(to + k * stride + i, load(from + i, a.rows - i));
-    }
-    if (!sums) continue;
-#pragma omp simd simdlen(8)
-    for (Index i = 0; i < padded<T>(a.rows); i++) totals[i] += to[k * stride + i];
+    const T* const from = a.data + k * a.across;
+    T* const row = to + k * stride;
+    for (Index i = 0; i < whole; i += lanes) store(row + i, load_column(from + i, a.across));
+    if (whole < a.rows) store(row + whole, load_column(from + whole, a.across, a.rows - whole));
   }
-  for (Index i = 0; sums && i < a.rows; i++) sums[i] = T((first ? 0 : sums[i]) + totals[i]);
+  for (Index i = 0; sums && i < a.rows; i += lanes) {
+    double totals[lanes] = {};  // Floats alone would round more than torch's sum of sums does.
+    for (Index k = 0; k < a.columns; k += 4) {
+      const auto term = [&](Index j) { return j < a.columns ? load(to + j * stride + i) : Vector<T>{}; };
+      const Vector<T> part = (term(k) + term(k + 1)) + (term(k + 2) + term(k + 3));
+      for (Index lane = 0; lane < lanes; lane++) totals[lane] += part[lane];
+    }
+    for (Index lane = 0; lane < least(lanes, a.rows - i); lane++)
+      sums[i + lane] = T((first ? 0 : sums[i + lane]) + totals[lane]);
+  }
   return {to, a.rows, a.columns, 1, stride};
 }
 

@@ -87,8 +87,12 @@ INLINE void store(T* to, Vector<T> values, Index count = kLanes<T>) {
 #if defined(__AVX512F__)
   _mm512_mask_storeu_epi32(to, (1u << count * sizeof(T) / 4) - 1, (__m512i)values);
 #elif defined(__AVX2__)
-  const auto mask = Vector<int>{0, 4, 8, 12, 16, 20, 24, 28} < int(count * sizeof(T));
-  _mm256_maskstore_ps((float*)to, (__m256i)mask, (__m256)values);
+  // By halves: AMD's cores take some twenty cycles for a masked store.
+  const Index bytes = count * sizeof(T);
+  __m128 part = _mm256_castps256_ps128((__m256)values);
+  if (bytes & 16) std::memcpy(to, &part, 16), part = _mm256_extractf128_ps((__m256)values, 1);
+  if (bytes & 8) _mm_storel_pi((__m64*)((char*)to + (bytes & 16)), part), part = _mm_movehl_ps(part, part);
+  if (bytes & 4) _mm_store_ss((float*)((char*)to + (bytes & 24)), part);
 #else
   const Vector<T> some = values;
   for (Index lane = 0; lane < count; lane++) to[lane] = some[lane];
@@ -146,8 +150,12 @@ INLINE V root(V x) {
 // NaN passes through.
 template <class V>
 INLINE V clamp(V x, Scalar<V> low, Scalar<V> high) {
-  x = x < low ? splat(low) : x;
-  return x > high ? splat(high) : x;
+  V below = splat(low), above = splat(high);
+#if defined(__x86_64__)
+  asm("" : "+x"(below), "+x"(above));  // GCC makes one instruction of each, but not with constants.
+#endif
+  x = below > x ? below : x;
+  return above < x ? above : x;
 }
 
 // exp(x) = power * (1 + rest), where `power` is a power of two and |log(1 + rest)| <= log(2) / 2.
@@ -165,9 +173,12 @@ struct Exponential {
     const V shifted = x * T(1.4426950408889634) + shift, k = shifted - shift;
     const V r = x - k * T(0.693359375) + k * T(2.1219444005469058e-4);  // log 2, in two parts.
     power = (V)((Bits)shifted << mantissa);
-    V series = splat(T(inverse_factorial(degree)));
-    UNROLL for (int n = degree - 1; n > 1; n--) series = series * r + T(inverse_factorial(n));
-    rest = series * (r * r) + r;
+    // Two terms at a time, which halves the chain of operations that wait for each other.
+    const V square = r * r;
+    V series = r * T(inverse_factorial(degree)) + T(inverse_factorial(degree - 1));
+    UNROLL for (int n = degree - 2; n > 1; n -= 2)
+      series = series * square + (r * T(inverse_factorial(n)) + T(inverse_factorial(n - 1)));
+    rest = series * square + r;
   }
 
   static constexpr INLINE double inverse_factorial(int n) {
