@@ -152,7 +152,7 @@ template <class V>
 INLINE V clamp(V x, Scalar<V> low, Scalar<V> high) {
   V below = splat(low), above = splat(high);
 #if defined(__x86_64__)
-  asm("" : "+x"(below), "+x"(above));  // GCC makes one instruction of each, but not with constants.
+  asm("" : "+v"(below), "+v"(above));  // GCC makes one instruction of each, but not with constants.
 #endif
   x = below > x ? below : x;
   return above < x ? above : x;
