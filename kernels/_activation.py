@@ -1,6 +1,6 @@
 """The activations of a gate."""
 
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -8,8 +8,7 @@ from torch import Tensor
 NAMES = ("sigmoid", "hard_sigmoid", "tanh", "relu", "leaky_relu", "none")
 
 
-@dataclass(frozen=True)
-class Activation:
+class Activation(NamedTuple):
     """One of ``NAMES``; ``slope`` is that of a hard sigmoid, or of a leaky ReLU below zero."""
 
     name: str

@@ -1,7 +1,6 @@
 """The equations of a recurrent cell, and their sweep in torch: the twin of ``cpu/sweep.cpp``."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 import torch
@@ -11,8 +10,7 @@ from torch.nn.functional import layer_norm, linear
 from ._activation import Activation
 
 
-@dataclass(frozen=True)
-class Cell:
+class Cell(NamedTuple):
     """What a layer computes at each time step.
 
     Attributes:

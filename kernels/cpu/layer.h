@@ -34,22 +34,25 @@ struct Layer {
   Kind kind;
   Activation activations[3];  // An RNN's one, or a GRU's reset, update and new gate.
   Index reset_after, update_first, flip_z;
-  Index reverse, steps, rows, input, hidden;
+  Index reverse, input, hidden;
   Index state;  // The width of h, which an LSTM's projection makes less than `hidden`.
   Index kept;   // The width of a row of the reserve.
-  Index keeps;  // Whether the reserve has a place for every row, or for one time step's only.
   // Where a row of the reserve has what only some layers need. `layer.py` describes those parts.
   // One that is absent is at 0.
   Index at_masked, at_norm_ih, at_norm_hh, at_g_hh, at_norm_c, at_g_c;
+
+  // From here on, the fields change from call to call.
+  Index steps, rows;
+  Index keeps;  // Whether the reserve has a place for every row, or for one time step's only.
   const Index* sizes;  // The number of live sequences at each time step.
-  void *x, *weight_ih, *weight_hh, *bias_ih, *bias_hh, *weight_hr;
-  void *norm_ih, *norm_hh, *norm_c, *bias_c, *mask, *reserve;
   // Forward writes the outputs to `y`, and turns the initial states in `h` and `c` into the final
   // ones. Backward reads the outputs' gradients, if any, and turns the final states' gradients into
   // the initial states'.
-  void *y, *h, *c;
+  void *reserve, *y, *x, *h, *c;
+  void *weight_ih, *weight_hh, *bias_ih, *bias_hh, *weight_hr;
+  void *norm_ih, *norm_hh, *norm_c, *bias_c, *mask;
   void *dx, *d_weight_ih, *d_weight_hh, *d_bias_ih, *d_bias_hh, *d_weight_hr;
-  void *d_norm_ih, *d_norm_hh, *d_norm_c, *d_bias_c;
+  void *d_norm_ih, *d_norm_hh, *d_norm_c, *d_bias_c, *d_mask;  // The last is never written.
 
   // Whether its rows repay a copy of the weights in the best order for products.
   bool packs() const { return rows > 24; }

@@ -1,152 +1,134 @@
-"""One layer and direction as ``layer.h`` describes it, with its weights checked and bound."""
+"""One layer and direction as ``layer.h`` describes it, from the shapes of its weights."""
 
-import ctypes
 from array import array
-from collections.abc import Iterable, Sequence
-from functools import cache
-from typing import Any
+from collections.abc import Sequence
+from functools import lru_cache
+from struct import Struct, pack
 
-from torch import Tensor, nn
+from torch import Size, Tensor
 
-from .._activation import NAMES
+from .._activation import NAMES, Activation
 from .._cell import Cell, Weights
 from . import library
 
 FORWARD, BACKWARD, WEIGHT_GRADIENTS = range(3)
-_GRADIENTS = tuple(f"d_{name}" for name in Weights._fields if name != "mask")
 _EXTRAS = ("masked", "norm_ih", "norm_hh", "g_hh", "norm_c", "g_c")
-_COUNTS = "reset_after update_first flip_z reverse steps rows input hidden state kept keeps"
-_ARRAYS = ("sizes", "x", *Weights._fields, "reserve", "y", "h", "c", "dx", *_GRADIENTS)
-
-
-class _Activation(ctypes.Structure):
-    _fields_ = (("name", ctypes.c_int64), ("slope", ctypes.c_double))
-
-
-class _Layer(ctypes.Structure):
-    """``Layer`` in ``layer.h``."""
-
-    _fields_ = (
-        ("kind", ctypes.c_int64),
-        ("activations", _Activation * 3),
-        *((name, ctypes.c_int64) for name in _COUNTS.split()),
-        *((f"at_{name}", ctypes.c_int64) for name in _EXTRAS),
-        *((name, ctypes.c_void_p) for name in _ARRAYS),
-    )
-
-
-def reserve_widths(cell: Cell, weights: Weights) -> dict[str, int]:
-    """Name the parts of a row of the reserve. The header of each kind describes the first ones.
-
-    After those, ``masked`` is a GRU's masked state, and a ``norm`` has what ``norm.h`` keeps.
-    ``g_hh`` is the gradient before the state's norm, and ``g_c`` the one after the cell's.
-    """
-    gates, state = weights.weight_hh.shape
-    hidden, line = gates // cell.gates, 16  # A norm's one more value would misalign the rest.
-    if cell.kind == "rnn":
-        return {"g": hidden, "h": hidden}
-    if cell.kind == "gru":
-        widths = {"g": 4 * hidden, "h": hidden}
-        if weights.mask is not None:
-            widths["masked"] = hidden
-    else:
-        widths = {"g": 4 * hidden, "c": hidden, "h": state}
-        if weights.weight_hr is not None:
-            widths |= {"m": hidden, "dh": state}
-    if weights.norm_ih is not None:
-        widths["norm_ih"] = gates + line
-    if weights.norm_hh is not None:
-        widths |= {"norm_hh": gates + line, "g_hh": gates}
-    if weights.norm_c is not None:
-        widths |= {"norm_c": hidden + line, "g_c": hidden}
-    return widths
-
-
-@cache
-def _template(cell: Cell) -> _Layer:
-    activations = tuple((NAMES.index(a.name), a.slope) for a in cell.activations)
-    kind = ("rnn", "gru", "lstm").index(cell.kind)
-    return _Layer(kind, activations, cell.reset_after, cell.update_first, cell.flip_z)
-
-
-def memory(tensors: Iterable[Tensor]) -> list[Any]:
-    """Return what stays equal for as long as tensors are the same arrays, at the same place."""
-    return [
-        (t.data_ptr(), t.shape, t.stride(), t.dtype, t.untyped_storage().nbytes())
-        if type(t) in (Tensor, nn.Parameter)
-        else object()
-        for t in tensors
-    ]
 
 
 class Layer:
-    """Takes weights that ``library.fits`` accepts, and holds while their ``memory`` does.
+    """All that the calls of a layer share. It holds no tensor, so :func:`describe` can keep it.
 
     Attributes:
-        weights: by name, those that it has.
-        is_in_place: whether it reads them where they are, and not a contiguous copy.
-        kept, widths: those of a row of the reserve, and of each state.
+        shapes: by name, those of the weights that it has.
+        input, widths: those of a row of the input, and of each state.
+        parts, kept: the widths of the parts of a row of the reserve, and their sum.
     """
 
-    def __init__(self, cell: Cell, weights: Weights, reverse: bool) -> None:
+    def __init__(self, cell: Cell, shapes: Sequence[Size | None], reverse: bool) -> None:
         self.cell, self.reverse = cell, reverse
-        self.weights = {name: w for name, w in weights._asdict().items() if w is not None}
-        hidden = len(weights.weight_hh) // cell.gates
-        state = (
-            hidden if cell.kind != "lstm" or weights.weight_hr is None else len(weights.weight_hr)
-        )
-        self.input = hidden if weights.weight_ih is None else weights.weight_ih.shape[-1]
+        named = zip(Weights._fields, shapes, strict=True)
+        self.shapes = own = {name: shape for name, shape in named if shape is not None}
+        hidden = own["weight_hh"][0] // cell.gates
+        state = own["weight_hr"][0] if cell.kind == "lstm" and "weight_hr" in own else hidden
+        self.input = own["weight_ih"][-1] if "weight_ih" in own else hidden
         self.widths = (state, hidden)[: 1 + (cell.kind == "lstm")]
-        rows, batch = cell.gates * hidden, 0 if weights.mask is None else len(weights.mask)
-        shapes = [(rows, self.input), (rows, state), (rows,), (rows,), (state, hidden)]
-        shapes += [(rows,), (rows,), (hidden,), (hidden,), (batch, state)]
-        for name, weight, shape in zip(Weights._fields, weights, shapes, strict=True):
-            _require_shape(name, weight, shape)
+        rows = cell.gates * hidden
+        expected = [(rows, self.input), (rows, state), (rows,), (rows,), (state, hidden)]
+        expected += [(rows,), (rows,), (hidden,), (hidden,)]
+        for name, shape in zip(Weights._fields, expected, strict=False):
+            _require_shape(name, own.get(name, shape), shape)
 
-        self._record = record = _Layer.from_buffer_copy(_template(cell))
-        record.reverse, record.keeps = reverse, True
-        record.input, record.hidden, record.state = self.input, hidden, state
-        for name, width in reserve_widths(cell, weights).items():
-            if name in _EXTRAS:
-                setattr(record, f"at_{name}", record.kept)
-            record.kept += width
-        self.kept: int = record.kept
-        self._shapes = {name: weight.shape for name, weight in self.weights.items()}
-        self.is_in_place = all(map(Tensor.is_contiguous, self.weights.values()))
-        self._dense = {name: weight.contiguous() for name, weight in self.weights.items()}
-        for name, weight in self._dense.items():
-            setattr(record, name, weight.data_ptr())
+        self.parts, self.kept, places = self._parts(hidden, state), 0, {}
+        for name, width in self.parts.items():
+            places[name] = self.kept
+            self.kept += width
+        activations = (*cell.activations, *[Activation("none")] * 3)[:3]
+        self._fixed = pack(
+            "q" + "qd" * 3 + "14q",
+            ("rnn", "gru", "lstm").index(cell.kind),
+            *(value for own in activations for value in (NAMES.index(own.name), own.slope)),
+            *(cell.reset_after, cell.update_first, cell.flip_z),
+            *(reverse, self.input, hidden, state, self.kept),
+            *(places.get(name, 0) for name in _EXTRAS),
+        )
+        # What a layer lacks is padding, which reads as a null pointer.
+        states = "PP" if cell.kind == "lstm" else "P8x"
+        weights = "".join("8x" if shape is None else "P" for shape in shapes)
+        self._record = Struct(f"{len(self._fixed)}s3q4P{states}{weights}P{weights}")
+
+    def _parts(self, hidden: int, state: int) -> dict[str, int]:
+        """Name the parts of a row of the reserve. The header of each kind describes the first ones.
+
+        After those, ``masked`` is a GRU's masked state, and a ``norm`` has what ``norm.h`` keeps.
+        ``g_hh`` is the gradient before the state's norm, and ``g_c`` the one after the cell's.
+        """
+        gates = self.cell.gates * hidden
+        line = 16  # A norm's one more value would misalign the rest.
+        if self.cell.kind == "rnn":
+            return {"g": hidden, "h": hidden}
+        if self.cell.kind == "gru":
+            widths = {"g": 4 * hidden, "h": hidden}
+            if "mask" in self.shapes:
+                widths["masked"] = hidden
+        else:
+            widths = {"g": 4 * hidden, "c": hidden, "h": state}
+            if "weight_hr" in self.shapes:
+                widths |= {"m": hidden, "dh": state}
+        if "norm_ih" in self.shapes:
+            widths["norm_ih"] = gates + line
+        if "norm_hh" in self.shapes:
+            widths |= {"norm_hh": gates + line, "g_hh": gates}
+        if "norm_c" in self.shapes:
+            widths |= {"norm_c": hidden + line, "g_c": hidden}
+        return widths
 
     def check(self, x: Tensor, sizes: list[int], initial: Sequence[Tensor]) -> None:
         """Raise unless a call's tensors have the shapes that the weights imply."""
-        *steps, _ = shape = x.shape
-        rows = shape[:-1].numel()
-        if sum(sizes) != rows or sizes[-1] < 1 or sizes != sorted(sizes, reverse=True):
+        steps, batch = x.shape[:-1], sizes[0]
+        if sum(sizes) != steps.numel() or sizes[-1] < 1 or sizes != sorted(sizes, reverse=True):
             raise ValueError(
-                f"batch sizes must be positive, never grow, and add up to the {rows} rows of the "
-                f"input, but they are {sizes}"
+                f"batch sizes must be positive, never grow, and add up to the {steps.numel()} rows "
+                f"of the input, but they are {sizes}"
             )
-        _require_shape("the input", x, (*steps, self.input))
-        _require_shape("mask", self.weights.get("mask"), (sizes[0], self.widths[0]))
+        _require_shape("the input", x.shape, (*steps, self.input))
+        if "mask" in self.shapes:
+            _require_shape("mask", self.shapes["mask"], (batch, self.widths[0]))
         for name, state, width in zip("hc"[: len(self.widths)], initial, self.widths, strict=True):
-            _require_shape(name, state, (1, sizes[0], width))
+            _require_shape(name, state.shape, (1, batch, width))
 
-    def run(self, job: int, sizes: list[int], arrays: dict[str, Any], keeps: bool = True) -> None:
-        """Call the library. ``arrays`` are contiguous, and have the shapes that they should."""
-        record, counts = _Layer.from_buffer_copy(self._record), array("q", sizes)
-        record.sizes, record.steps, record.rows = counts.buffer_info()[0], len(sizes), sum(sizes)
-        record.keeps = keeps
-        for name, tensor in arrays.items():
-            if tensor is not None:
-                setattr(record, name, tensor.data_ptr())
-        library.call("sweep", arrays["reserve"].dtype, ctypes.byref(record), job)
+    def run(
+        self,
+        job: int,
+        sizes: list[int],
+        reserve: Tensor,
+        y: Tensor | None,
+        inputs: Sequence[Tensor | None],
+        gradients: Sequence[Tensor | None] = (),
+        keeps: bool = True,
+    ) -> None:
+        """Call the library, with contiguous tensors that have the shapes that they should.
 
-    def gradient_arrays(self, like: Tensor, wanted: Sequence[bool]) -> dict[str, Tensor | None]:
-        """Return a place for the gradient of each weight that is ``wanted``."""
-        pairs = zip(self._shapes.items(), wanted, strict=True)
-        return {f"d_{n}": like.new_empty(shape) if own else None for (n, shape), own in pairs}
+        Args:
+            inputs: the input, the states and the weights.
+            gradients: where to leave those of the input and the weights, if they are wanted.
+        """
+        counts = array("q", sizes)
+        tensors = reserve, y, *inputs, *(gradients or [None] * (1 + len(self.shapes)))
+        addresses = [0 if tensor is None else tensor.data_ptr() for tensor in tensors]
+        record = self._record.pack(
+            self._fixed, len(sizes), sum(sizes), keeps, counts.buffer_info()[0], *addresses
+        )
+        library.call("sweep", reserve.dtype, record, job)
 
 
-def _require_shape(name: str, tensor: Tensor | None, shape: tuple[int, ...]) -> None:
-    if tensor is not None and tensor.shape != shape:
-        raise ValueError(f"{name} must have the shape {shape}, not {tuple(tensor.shape)}")
+_cached = lru_cache(256)(Layer)
+
+
+def describe(cell: Cell, weights: Weights, reverse: bool) -> Layer:
+    """Return the layer that has these weights, or raise if their shapes do not agree."""
+    return _cached(cell, tuple([w if w is None else w.shape for w in weights]), reverse)
+
+
+def _require_shape(name: str, shape: tuple[int, ...], expected: tuple[int, ...]) -> None:
+    if shape != expected:
+        raise ValueError(f"{name} must have the shape {expected}, not {tuple(shape)}")

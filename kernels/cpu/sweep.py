@@ -11,7 +11,7 @@ from .. import _cell
 from .._cell import Cell, Weights
 from .._memory import is_strided, require_backed
 from . import library
-from .layer import BACKWARD, FORWARD, Layer, memory
+from .layer import BACKWARD, FORWARD, Layer, describe
 from .loop import Loop, find
 
 #: Called after backward with the input rows and the reserve, which then holds the gate gradients.
@@ -24,23 +24,27 @@ def _copy(tensor: Tensor) -> Tensor:
     return tensor.clone(memory_format=torch.contiguous_format)
 
 
-def _infer(
-    layer: Layer, x: Tensor, sizes: list[int], initial: Sequence[Tensor]
-) -> tuple[Tensor, ...]:
+def _arrays(layer: Layer, tensors: Sequence[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
+    """Return the states and then the weights as forward needs them, since it overwrites states."""
+    count = len(layer.widths)
+    return [_copy(t) for t in tensors[:count]], [t.contiguous() for t in tensors[count:]]
+
+
+def _infer(layer: Layer, sizes: list[int], x: Tensor, *rest: Tensor) -> tuple[Tensor, ...]:
     """Sweep with no reserve for backward."""
-    states, y = [_copy(state) for state in initial], x.new_empty(*x.shape[:-1], layer.widths[0])
+    states, weights = _arrays(layer, rest)
+    y = x.new_empty(*x.shape[:-1], layer.widths[0])
     # A small batch is faster with one product for many time steps' inputs, which need their places.
     keeps = sizes[0] < 8
     steps = min(len(sizes), _INFERENCE_ROWS // sizes[0]) if keeps else len(sizes)
     reserve = x.new_empty(sizes[0] * (steps if keeps else 1), layer.kept)
-    arrays = dict(zip("hc", states, strict=False), reserve=reserve)
     spans = [(sizes, x, y)]
     if steps < len(sizes):
         own = [sizes[first : first + steps] for first in range(0, len(sizes), steps)]
         parts = (rows.flatten(0, -2).split(list(map(sum, own))) for rows in (x, y))
         spans = list(zip(own, *parts, strict=True))
     for own_sizes, own_x, own_y in spans[:: -1 if layer.reverse else 1]:
-        layer.run(FORWARD, own_sizes, arrays | {"x": own_x, "y": own_y}, keeps)
+        layer.run(FORWARD, own_sizes, reserve, own_y, (own_x, *states, *weights), keeps=keeps)
     return y, *states
 
 
@@ -59,86 +63,78 @@ class _Sweep(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, call: _Call, _: Tensor | None, *inputs: Tensor) -> tuple[Tensor, ...]:
         layer, x = call.layer, inputs[0]
-        first = 1 + len(layer.widths)
-        states, rows = [_copy(state) for state in inputs[1:first]], sum(call.sizes)
-        reserve, y = x.new_empty(rows, layer.kept), x.new_empty(*x.shape[:-1], layer.widths[0])
-        layer.run(
-            FORWARD, call.sizes, dict(zip("hc", states, strict=False), x=x, y=y, reserve=reserve)
-        )
+        states, weights = _arrays(layer, inputs[1:])
+        *steps, _ = ctx.shape = x.shape
+        reserve, y = x.new_empty(sum(call.sizes), layer.kept), x.new_empty(*steps, layer.widths[0])
+        layer.run(FORWARD, call.sizes, reserve, y, (x, *states, *weights))
 
         # What torch's layers do not need in backward may be edited before it, here as there.
-        places, wanted = (
-            {name: i for i, name in enumerate(layer.weights, first)},
-            ctx.needs_input_grad[2:],
-        )
-        loose = [places[name] for name in ("bias_ih", "bias_hh") if name in places]
-        if (weight := places.get("weight_ih")) is not None:
-            loose += [weight] * (not wanted[0]) + [0] * (not wanted[weight])
-        ctx.loose = {place: (inputs[place], _torch.version(inputs[place])) for place in loose}
-        ctx.call, ctx.shapes = call, [t.shape for t in (reserve, *inputs)]
-        ctx.memory = memory(inputs[first:]) if call.loop is None else call.loop.memory
-        ctx.save_for_backward(reserve, *(t for i, t in enumerate(inputs) if i not in ctx.loose))
+        wanted, first = ctx.needs_input_grad[2:], 1 + len(states)
+        loose = [i for i, name in enumerate(layer.shapes, first) if name in ("bias_ih", "bias_hh")]
+        if "weight_ih" in layer.shapes:
+            loose = [0] * (not wanted[first]) + [first] * (not wanted[0]) + loose
+        ctx.loose = [(place, inputs[place], _torch.version(inputs[place])) for place in loose]
+        ctx.call, ctx.dtype = call, x.dtype
+        ctx.save_for_backward(reserve, *[t for i, t in enumerate(inputs) if i not in loose])
         ctx.set_materialize_grads(False)
         return y, *states
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
         call, wanted, (reserve, *inputs) = ctx.call, ctx.needs_input_grad[2:], ctx.saved_tensors
-        for place in sorted(ctx.loose):
-            inputs.insert(place, ctx.loose[place][0])
-        layer, first, dtype = call.layer, 1 + len(call.layer.widths), ctx.memory[0][3]
-        has_moved = not layer.is_in_place or memory(inputs[first:]) != ctx.memory
-        in_use = reserve, *inputs[: None if has_moved else 1]
-        for tensor, shape in zip(in_use, ctx.shapes, strict=False):
+        for place, tensor, _ in ctx.loose:
+            inputs.insert(place, tensor)
+        layer, dtype = call.layer, ctx.dtype
+        in_use = reserve, inputs[0], *inputs[1 + len(layer.widths) :]
+        shapes = (sum(call.sizes), layer.kept), ctx.shape, *layer.shapes.values()
+        for tensor, shape in zip(in_use, shapes, strict=True):
             if tensor.shape != shape or not is_strided(tensor, dtype, library.CPU):
                 raise RuntimeError(
                     "a recurrent layer's tensor changed its shape, type, device or storage between "
                     "the forward and the backward pass"
                 )
-        if has_moved:
-            call = call._replace(layer=Layer(layer.cell, _named(layer, inputs), layer.reverse))
         plain = all(grad is None or is_strided(grad, dtype, library.CPU) for grad in grads)
         if plain and not torch.is_grad_enabled():
-            return None, None, *_backward(call, reserve, inputs[0], wanted, grads)
+            return None, None, *_backward(call, reserve, inputs, wanted, grads)
         require_backed((*inputs, *grads), "a recurrent layer's tensor")
-        if any(_torch.version(tensor) != version for tensor, version in ctx.loose.values()):
+        if any(_torch.version(tensor) != version for _, tensor, version in ctx.loose):
             raise RuntimeError(
                 "a recurrent layer's input, weight or bias was modified in place after the forward "
                 "pass, which rules out batched gradients and gradients of gradients"
             )
         with torch.no_grad():
             if plain and call.observers:
-                _backward(
-                    call._replace(loop=None), reserve, inputs[0], [False] * len(wanted), grads
-                )
+                _backward(call._replace(loop=None), reserve, inputs, [False] * len(wanted), grads)
         return None, None, *_backward_in_torch(call, inputs, wanted, grads)
 
 
-def _named(layer: Layer, inputs: Sequence[Tensor]) -> Weights:
-    own: dict[str, Any] = dict(zip(layer.weights, inputs[1 + len(layer.widths) :], strict=True))
-    return Weights(own.pop("weight_ih", None), **own)
-
-
 def _backward(
-    call: _Call, reserve: Tensor, x: Tensor, wanted: Sequence[bool], grads: Sequence[Tensor | None]
+    call: _Call,
+    reserve: Tensor,
+    inputs: Sequence[Tensor],
+    wanted: Sequence[bool],
+    grads: Sequence[Tensor | None],
 ) -> list[Tensor | None]:
     layer, sizes, observers, loop = call
     reserve = _copy(reserve) if _torch.graph_is_retained() else reserve.contiguous()
-    x, (dy, *finals) = x.contiguous(), grads
-    dx = x.new_empty(x.shape) if wanted[0] else None
+    x, (dy, *finals), first = inputs[0].contiguous(), grads, len(grads)
     states = [
         x.new_zeros(1, sizes[0], width) if grad is None else _copy(grad)
         for width, grad in zip(layer.widths, finals, strict=True)
     ]
-    own = {} if loop else layer.gradient_arrays(x, wanted[1 + len(states) :])
-    arrays = {"x": x, "dx": dx, "reserve": reserve, "y": dy if dy is None else dy.contiguous()}
-    layer.run(BACKWARD, sizes, arrays | own | dict(zip("hc", states, strict=False)))
-    rows = x.flatten(0, -2)
+    weights = [weight.contiguous() for weight in inputs[first:]]
+    dx = torch.empty_like(x) if wanted[0] else None
+    own = [
+        torch.empty_like(weight) if needed and not loop else None
+        for weight, needed in zip(weights, wanted[first:], strict=True)
+    ]
+    dy = dy if dy is None else dy.contiguous()
+    layer.run(BACKWARD, sizes, reserve, dy, (x, *states, *weights), (dx, *own))
     if loop:
-        loop.leave(rows, reserve)
+        loop.leave(x.flatten(0, -2), reserve, weights)
     for observe in observers:
-        observe(rows, reserve)
-    return [dx, *states, *(own.values() or [None] * len(layer.weights))]
+        observe(x.flatten(0, -2), reserve)
+    return [dx, *states, *own]
 
 
 def _backward_in_torch(
@@ -149,7 +145,9 @@ def _backward_in_torch(
     with torch.enable_grad(), torch.autocast("cpu", enabled=False):
         # Aliases, so that a tensor given twice, or made from another input, counts once a place.
         own = [t.view_as(t) if needed else t for t, needed in zip(inputs, wanted, strict=True)]
-        initial, weights = own[1 : 1 + len(layer.widths)], _named(layer, own)
+        initial = own[1 : len(grads)]
+        named: dict[str, Any] = dict(zip(layer.shapes, own[len(grads) :], strict=True))
+        weights = Weights(named.pop("weight_ih", None), **named)
         outputs = _cell.sweep(layer.cell, own[0], call.sizes, initial, weights, layer.reverse)
     pairs = [(y, dy) for y, dy in zip(outputs, grads, strict=True) if dy is not None]
     leaves = [tensor for tensor, needed in zip(own, wanted, strict=True) if needed]
@@ -170,10 +168,10 @@ def sweep(
 ) -> tuple[Tensor, ...]:
     """Do what the twin :func:`.._cell.sweep` does, for tensors that ``library.fits`` accepts."""
     loop = loop or (find(cell, weights) if len(sizes) == 1 else None)
-    layer = loop.layer if loop else Layer(cell, weights, reverse)
+    layer = loop.layer if loop else describe(cell, weights, reverse)
     layer.check(x, sizes, initial)
-    inputs = x.contiguous(), *initial, *layer.weights.values()
+    inputs = x.contiguous(), *initial, *[weight for weight in weights if weight is not None]
     if not loop and not (torch.is_grad_enabled() and any(t.requires_grad for t in inputs)):
-        return _infer(layer, inputs[0], sizes, initial)
+        return _infer(layer, sizes, *inputs)
     call = _Call(layer, sizes, observers, loop)
     return _Sweep.apply(call, loop and loop.token, *inputs)  # type: ignore[no-untyped-call,no-any-return]

@@ -12,7 +12,7 @@ from .._curvature.site import CutRows, Site
 from ..kernels._cell import Weights
 from ..kernels._layer_stack import Pass, run_direction
 from ..kernels._memory import real_type
-from ..kernels.cpu.layer import reserve_widths
+from ..kernels.cpu.layer import describe
 from .base import Capture
 from .forms import Matrix, join
 from .recorder import Tensors
@@ -75,7 +75,7 @@ class RecurrentCapture(Capture):
         """Run one direction, and read its rows from the reserve if it leaves them there."""
         recorder, sites = self.recorder, self._sites(call.weights)
         if call.fused and sites and recorder.path != "recompute" and recorder.recipe.through_time:
-            widths = reserve_widths(call.cell, call.weights)
+            widths = describe(call.cell, call.weights, call.reverse).parts
             read = recorder.listener(sites, partial(self._read_reserve, sites, call.sizes, widths))
             return run_direction(call._replace(observers=(*call.observers, read)) if read else call)
         return self.tap_layer(
