@@ -68,7 +68,6 @@ def fits(x: Tensor, others: Iterable[Tensor | None], contiguous: bool = False) -
         dtype in DTYPES
         and all(is_strided(t, dtype, CPU) and t.numel() for t in tensors)
         and (not contiguous or all(map(Tensor.is_contiguous, tensors)))
-        and not torch.is_autocast_enabled("cpu")
         and load() is not None
     )
 

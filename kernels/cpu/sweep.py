@@ -166,11 +166,15 @@ def sweep(
     observers: Sequence[Observer] = (),
     loop: Loop | None = None,
 ) -> tuple[Tensor, ...]:
-    """Do what the twin :func:`.._cell.sweep` does, for tensors that ``library.fits`` accepts."""
+    """Do what the twin :func:`.._cell.sweep` does, for tensors that ``library.fits`` accepts.
+
+    The weights may have a narrower type than the rest.
+    """
     loop = loop or (find(cell, weights) if len(sizes) == 1 else None)
     layer = loop.layer if loop else describe(cell, weights, reverse)
     layer.check(x, sizes, initial)
-    inputs = x.contiguous(), *initial, *[weight for weight in weights if weight is not None]
+    present = [w if w.dtype == x.dtype else w.to(x.dtype) for w in weights if w is not None]
+    inputs = x.contiguous(), *initial, *present
     if not loop and not (torch.is_grad_enabled() and any(t.requires_grad for t in inputs)):
         return _infer(layer, sizes, *inputs)
     call = _Call(layer, sizes, observers, loop)

@@ -11,8 +11,8 @@ from .. import _torch
 from ..kernels._cell import STOCK, Weights
 from ..kernels._layer_stack import Pass, Stack, run_direction
 from ..kernels._memory import require_backed
+from ..kernels._precision import NARROW, fits, is_mixed, result_types, rounded
 from ..kernels.cpu import library, loop
-from ..kernels.cpu.library import DTYPES, fits
 from . import override
 from .override import Function
 
@@ -22,31 +22,51 @@ _LEAST_WEIGHTS, _SMALL_BATCH, _FEW_ROWS = 2**18, 8, 4
 
 
 def _stack(name: str, *args: Any) -> Any:
-    stack = Stack.parse(*args)
-    if fits(stack.x, (*stack.states, *stack.flat)):
-        return stack.run_fused(STOCK[name])
-    require_backed((stack.x, *stack.states, *stack.flat), _WHAT)
-    return getattr(torch, name)(*args)
+    stack, cell = Stack.parse(*args), STOCK[name]
+    x, states = stack.x, stack.states
+    if not fits(x, (*states, *stack.flat)):
+        require_backed((x, *states, *stack.flat), _WHAT)
+        return getattr(torch, name)(*args)
+    if not is_mixed(x):
+        return stack.run_fused(cell)
+    weights = stack.by_direction(stack.flat[: len(stack.flat) // stack.layers])[0]
+    on_onednn = (
+        (name, x.dtype) == ("lstm", torch.float32)
+        and stack.batch_sizes is None
+        and weights.weight_hr is None
+        and torch.backends.mkldnn.is_available()
+        and bool(torch.backends.mkldnn.enabled)
+    )
+    wide = stack._replace(x=x.float(), hx=[state.float() for state in states])
+    return rounded(wide.run_fused(cell), result_types(cell, x, states, weights, on_onednn))
 
 
 def _cell(name: str, x: Tensor, hx: Tensor | Sequence[Tensor], *weights: Any) -> Any:
     states = [hx] if isinstance(hx, Tensor) else hx
     cell, named = STOCK[name], Weights(*weights)
-    found = loop.find(cell, named) if x.dim() == 2 and fits(x, states) else None
+    found = loop.find(cell, named) if x.dim() == 2 and fits(x, (*states, named.weight_hh)) else None
     batch, shapes = x.shape[0], [t.shape for t in (x, *states)]
     widths = (found.layer.input, *found.layer.widths) if found else ()
-    if shapes != [(batch, width) for width in widths] or x.dtype != named.weight_hh.dtype:
+    if shapes != [(batch, width) for width in widths]:
         require_backed((x, *states, *weights), _WHAT)
         return getattr(torch, f"{name}_cell")(x, hx, *weights)
     initial = [state.unsqueeze(0) for state in states]
-    h, _, *c = run_direction(Pass(cell, x, [batch], initial, named, False, True, (), found))
+    h, _, *c = _run_fused(Pass(cell, x, [batch], initial, named, False, True, (), found))
     return (h, c[0].squeeze(0).clone()) if c else h  # A view cannot be detached in place.
 
 
 def _direction(call: Pass) -> tuple[Tensor, ...]:
-    if not (is_fused := fits(call.x, (*call.initial, *call.weights))):
-        require_backed((call.x, *call.initial, *call.weights), _WHAT)
-    return run_direction(call._replace(fused=is_fused))
+    if fits(call.x, (*call.initial, *call.weights)):
+        return _run_fused(call._replace(fused=True))
+    require_backed((call.x, *call.initial, *call.weights), _WHAT)
+    return run_direction(call._replace(fused=False))
+
+
+def _run_fused(call: Pass) -> tuple[Tensor, ...]:
+    if not is_mixed(call.x):
+        return run_direction(call)
+    wide = call._replace(x=call.x.float(), initial=[state.float() for state in call.initial])
+    return rounded(run_direction(wide), result_types(call.cell, call.x, call.initial, call.weights))
 
 
 _STAND_INS: dict[Function, Function] = {
@@ -93,8 +113,6 @@ class _ForGood(Fuser):
 def _refusal(module: Any, x: Any) -> str:
     if isinstance(x, Tensor) and not x.is_cpu:
         return "its input is not on the CPU"
-    if torch.is_autocast_enabled("cpu"):
-        return "autocast is on"
     if _torch.is_intercepted() or override.is_traced():
         return "a mode or a tracer must see torch's operations"
     batch = x.shape[:-1].numel() if isinstance(x, Tensor) else 1
@@ -106,7 +124,10 @@ def _refusal(module: Any, x: Any) -> str:
         return "torch is as fast for one time step or a few rows with no gradients"
     # For one time step, all that the kernels save is a pass over the weights' gradients.
     is_small = is_step and _weights(module) < _LEAST_WEIGHTS * max(1, batch / _SMALL_BATCH)
-    return "torch is as fast for one time step of this size" if is_small else ""
+    if is_small and not torch.is_autocast_enabled("cpu"):
+        return "torch is as fast for one time step of this size"
+    is_narrow = is_step and any(weight.dtype in NARROW for weight in module.parameters())
+    return "one time step does not repay widening its 16-bit weights" if is_narrow else ""
 
 
 def _weights(module: Any) -> int:
@@ -126,7 +147,7 @@ def why_not(module: nn.Module, for_last_call: bool = True) -> str:
     if not fusers:
         return "kernels=False"
     for parameter in module.parameters():
-        if not parameter.is_cpu or parameter.dtype not in DTYPES:
+        if not parameter.is_cpu or parameter.dtype not in (*library.DTYPES, *NARROW):
             return f"its weights are {parameter.dtype} on {parameter.device}"
     return (
         "the kernels were not built"

@@ -124,19 +124,13 @@ def second_derivative(layer, x):
     return torch.autograd.grad(slope.square().sum(), list(layer.parameters()))
 
 
-def autocast(layer, x):
-    with torch.autocast("cpu"):
-        return layer(x)[0]
-
-
 UNCOVERED = {
     "double backward": second_derivative,
     "torch.func": lambda layer, x: torch.func.jacrev(lambda x: layer(x)[0])(x),
     "batched gradients": lambda layer, x: torch.autograd.functional.jacobian(
         lambda x: layer(x)[0], x, vectorize=True
     ),
-    "autocast": autocast,
-    "bfloat16": lambda layer, x: layer.bfloat16()(x.bfloat16())[0],
+    "one time step in bfloat16": lambda layer, x: layer.bfloat16()(x[:1].bfloat16())[0],
     "an empty batch": lambda layer, x: layer(x[:, :0])[0],
     "another device": lambda layer, x: layer.to("meta")(x.to("meta"))[0].shape,
 }
