@@ -41,10 +41,10 @@ def _argument(value):
     return ctypes.c_int64(int(value)) if value.nbytes == 8 else Words.from_buffer_copy(value)
 
 
-def run_in_warps(source, folder, blocks, threads, arguments, backwards):
+def run_in_warps(source, folder, blocks, threads, arguments, backwards, name="step"):
     library = build(source, folder, Path(__file__).with_name("warps.h").read_text(), "-O0")
-    values = (ctypes.c_int64 * 6)(*map(int, arguments))
-    parted = library.run_warps(library.step, values, blocks, threads, backwards)
+    values = (ctypes.c_int64 * 11)(*map(int, arguments))
+    parted = library.run_warps(getattr(library, name), values, blocks, threads, backwards)
     assert not parted, "the lanes stopped at different places"
 
 
@@ -52,9 +52,9 @@ def install(monkeypatch, folder, lanes=1, backwards=False):
     """Route CPU tensors through the launcher, with a CuPy whose threads run one after another."""
 
     def raw_kernel(source, name):
-        if lanes > 1 and name == "step":
+        if lanes > 1 and "__shfl" in source:
             return lambda grid, block, own: run_in_warps(
-                source, folder, *grid, *block, own, backwards
+                source, folder, *grid, *block, own, backwards, name
             )
         library = build(source, folder)
 

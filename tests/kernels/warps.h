@@ -10,7 +10,8 @@
 
 struct { unsigned int x; } blockIdx, blockDim, threadIdx, gridDim;
 
-typedef void (*Kernel)(long, long, long, long, long, long);
+// A kernel with fewer arguments ignores the rest.
+typedef void (*Kernel)(long, long, long, long, long, long, long, long, long, long, long);
 
 static struct {
   ucontext_t context;
@@ -43,7 +44,8 @@ T __shfl_xor_sync(unsigned, T value, int distance) {
 static void run_lane() {
   auto& lane = lanes[threadIdx.x % WARP];
   lane.first_frame = __builtin_frame_address(0);
-  kernel(arguments[0], arguments[1], arguments[2], arguments[3], arguments[4], arguments[5]);
+  const long* a = arguments;
+  kernel(a[0], a[1], a[2], a[3], a[4], a[5], a[6], a[7], a[8], a[9], a[10]);
   lane.place = 0;
 }
 
