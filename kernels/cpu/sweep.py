@@ -64,8 +64,8 @@ class _Sweep(torch.autograd.Function):
     def forward(ctx: Any, call: _Call, _: Tensor | None, *inputs: Tensor) -> tuple[Tensor, ...]:
         layer, x = call.layer, inputs[0]
         states, weights = _arrays(layer, inputs[1:])
-        *steps, _ = ctx.shape = x.shape
-        reserve, y = x.new_empty(sum(call.sizes), layer.kept), x.new_empty(*steps, layer.widths[0])
+        ctx.shape, rows = x.shape, sum(call.sizes)
+        reserve, y = x.new_empty(rows, layer.kept), x.new_empty(*x.shape[:-1], layer.widths[0])
         layer.run(FORWARD, call.sizes, reserve, y, (x, *states, *weights))
 
         # What torch's layers do not need in backward may be edited before it, here as there.
