@@ -3,14 +3,15 @@
 import argparse
 import copy
 import time
-from collections.abc import Callable
 from statistics import geometric_mean, median
+from types import SimpleNamespace
 from typing import Any
 
 import torch
 from tabulate import tabulate
 from torch import nn
 from torch.nn.utils.rnn import pack_padded_sequence
+from workload import in_turns
 
 from kfac_gru import fuse
 
@@ -26,19 +27,8 @@ SHAPES = [
 ]
 
 
-def medians(actions: list[Callable[[], Any]], rounds: int) -> list[float]:
-    """Time the actions in turns, after one round that is left out."""
-    times: list[list[float]] = [[] for _ in actions]
-    for _ in range(rounds + 1):
-        for action, own in zip(actions, times, strict=True):
-            start = time.perf_counter()
-            action()
-            own.append(time.perf_counter() - start)
-    return [median(own[1:]) for own in times]
-
-
 def measure(kind: type, shape: tuple[Any, ...], rounds: int) -> tuple[float, ...]:
-    """Return the milliseconds, the gains over stock and over oneDNN's LSTM, and the GFLOP/s."""
+    """Return the milliseconds, the gain over the stock layer, and the GFLOP/s."""
     length, batch, inputs, hidden, packed = shape
     options = {"num_layers": 2, "bidirectional": True} if packed else {}
     x = torch.randn(length, batch, inputs, requires_grad=True)
@@ -46,18 +36,22 @@ def measure(kind: type, shape: tuple[Any, ...], rounds: int) -> tuple[float, ...
     rows = int(lengths.sum())
     dy = torch.randn(rows, 2 * hidden) if packed else torch.randn(length, batch, hidden)
 
-    def action(layer: nn.Module) -> Callable[[], Any]:
-        def run() -> Any:
-            y = layer(pack_padded_sequence(x, lengths))[0].data if packed else layer(x)[0]
-            return torch.autograd.grad(y, [x, *layer.parameters()], dy)
+    def timed(layer: nn.Module) -> Any:
+        def seconds(calls: int) -> float:
+            start = time.perf_counter()
+            for _ in range(calls):
+                y = layer(pack_padded_sequence(x, lengths))[0].data if packed else layer(x)[0]
+                torch.autograd.grad(y, [x, *layer.parameters()], dy)
+            return time.perf_counter() - start
 
-        return run
+        return SimpleNamespace(seconds=seconds)
 
-    stock, lstm = kind(inputs, hidden, **options), nn.LSTM(inputs, hidden, **options)
-    ours, theirs, mark = medians([*map(action, (fuse(copy.deepcopy(stock)), stock, lstm))], rounds)
-    share = len(stock.weight_hh_l0) / len(lstm.weight_hh_l0)
+    stock = kind(inputs, hidden, **options)
+    both = [timed(fuse(copy.deepcopy(stock))), timed(stock)]
+    _, *times = (in_turns(both, 1) for _ in range(rounds + 1))  # The first round warms up.
+    ours, theirs = map(median, zip(*times, strict=True))
     work = 6 * rows * sum(p.numel() for p in stock.parameters() if p.dim() == 2)
-    return ours * 1e3, theirs / ours, share * mark / ours, work / ours / 1e9
+    return ours * 1e3, theirs / ours, work / ours / 1e9
 
 
 if __name__ == "__main__":
@@ -72,8 +66,5 @@ if __name__ == "__main__":
         names = [", ".join(map(str, shape[:4])) + ", packed stack" * shape[4] for shape in SHAPES]
         lines: list[Any] = [(name, *row) for name, row in zip(names, table, strict=True)]
         lines.append(("Geometric mean", *map(geometric_mean, zip(*table, strict=True))))
-        header = (f"{threads} threads", "ms", "Times stock", "Times LSTM's pace", "GFLOP/s")
+        header = (f"{threads} threads", "ms", "Times stock", "GFLOP/s")
         print(tabulate(lines, header, "github", floatfmt=".2f"))
-        square = torch.randn(1024, 1024)
-        (product,) = medians([lambda m=square: m @ m], args.rounds)
-        print(f"torch's product of two large matrices: {2**31 / product / 1e9:.0f} GFLOP/s\n")

@@ -111,7 +111,7 @@ double add_layer(bool is_lstm, Type type, Index steps, Index batch, Index input,
 
 // Independent chains of multiplications and additions, which never leave the registers.
 double add_peak() {
-  constexpr int kChains = 12, kLength = 1 << 16;
+  constexpr int kChains = 12, kLength = 1 << 19;
   stages.push_back([] {
     static volatile float half = 0.5;
     const Vector<float> factor = splat(half);

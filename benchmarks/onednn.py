@@ -10,8 +10,8 @@ nothing for Python or autograd. It is a process of its own, because oneDNN may n
 library than the one that torch has loaded.
 
 All run on one thread and are timed in CPU seconds, so that other work on the machine counts
-little. A figure is the median over rounds of the ratio within a round. A dash means that oneDNN
-does not have that type on this processor.
+little. A figure is the median over rounds of the ratio within a round, but the peak is that
+of the best round. A dash means that oneDNN does not have that type on this processor.
 """
 
 import argparse
@@ -90,14 +90,15 @@ def measure(program: Path, cell: str, shape: tuple[int, ...], rounds: int) -> li
     ours, *narrow = (Ours(layer, shape, *mode) for mode in modes)
     peers = [Peer(program, cell, dtype, *shape) for dtype in ("float32", "bfloat16")]
     peak, work = Peer(program, "peak"), peers[0].work
-    calls, table = math.ceil(TURN / work), []
+    calls, table, fastest = math.ceil(TURN / work), [], 0.0
     for _ in range(rounds + 1):
-        own, *others, fastest = in_turns([ours, *peers, *narrow, peak], calls, calls)
-        part = (work / own) / (peak.work / fastest)
-        table.append([own * 1e3, *(other / own for other in others), part])
+        own, *others, burst = in_turns([ours, *peers, *narrow, peak], calls, calls)
+        table.append([own * 1e3, *(other / own for other in others), work / own])
+        fastest = max(fastest, peak.work / burst)
     for peer in (*peers, peak):
         peer.process.communicate()
-    return [median(column) for column in zip(*table[1:], strict=True)]
+    *figures, speed = map(median, zip(*table[1:], strict=True))
+    return [*figures, speed / fastest]
 
 
 if __name__ == "__main__":
