@@ -28,7 +28,7 @@ class Joining(JoinHook):
 
     def __init__(self, ddp: DistributedDataParallel, group: TorchCommunicator) -> None:
         self._ddp, self._group = weakref.ref(ddp), group
-        self._store = ddp.process_group.get_group_store()
+        self._store, self._device = ddp.process_group.get_group_store(), ddp.device
         self._name = f"kfac_gru/join/{group.broadcast_object(uuid.uuid4().hex, 0)}"
         self._members: list[weakref.ref[Stateful]] = []
         self._rounds = 0
@@ -56,7 +56,10 @@ class Joining(JoinHook):
 
     def deserted(self) -> bool:
         """Tell whether a rank has left the loop. Ask only once the backward pass has finished."""
-        return self._stock is not None and self._store.check([f"{self._name}/{self._rounds}"])
+        if self._stock is None:
+            return False
+        torch.zeros((), device=self._device).item()  # Under NCCL, backward has only been enqueued.
+        return self._store.check([f"{self._name}/{self._rounds}"])
 
     def main_hook(self) -> None:
         assert self._stock is not None

@@ -160,9 +160,10 @@ class Engine:
         self.ranks.begin_step(self.plan, step)
         terms = self.loss_terms(step) if callable(self.loss_terms) else self.loss_terms
         require_number("loss_terms", terms, above=True)
-        # Roots and collectives wait for the device anyway.
-        first_rows = any(site.rows and not site.load for site in self._with_gradients())
-        wait = wait or self._is_due(self.statistics.next_roots) or first_rows or self.group.size > 1
+        read = self._with_gradients()
+        first_rows = any(site.rows and not site.load for site in read)  # These bring roots.
+        wait = wait or self._is_due(self.statistics.next_roots) or first_rows
+        wait = wait or self.ranks.must_wait(has_statistics=bool(read))
         if self.group.owns_gradients:  # Under MPI the scaler may have seen this rank's alone.
             overflow = None
         checked = self.guard.check(

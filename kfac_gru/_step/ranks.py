@@ -138,6 +138,14 @@ class Ranks:
         shared = [site for site in sites if self.is_shared(site)]
         return [(shared, self.group), *([(own, Communicator())] if own else [])]
 
+    def must_wait(self, has_statistics: bool) -> bool:
+        """Tell whether this step exchanges numbers that the host reads, and so waits anyway.
+
+        The answer is the same on all ranks, so that all skip a bad step or all mask it.
+        """
+        exchanges = has_statistics or self.has_local or self.group.owns_gradients
+        return self.group.size > 1 and exchanges
+
     def all_agree(self, is_good: bool) -> bool:
         """Tell whether a step is good everywhere. Only local gradients can differ. Collective."""
         if not self.has_local or self.deserted():

@@ -10,11 +10,13 @@ from contextlib import nullcontext
 from pathlib import Path
 from unittest.mock import patch
 
+import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
 
 from kfac_gru import KFAC, fisher
+from kfac_gru._step import gradients
 from kfac_gru.distributed import _mpi, _overlap, local_device
 
 from .. import loops
@@ -46,6 +48,10 @@ def build(kind=Model, unused=False, **settings):
 def alone(backward=loops.backward, kind=Model, steps=STEPS, **settings):
     model = loops.new_model(kind).to(DEVICE)
     return loops.run(model, KFAC(model, **settings), steps, backward)
+
+
+def quietly():
+    return warnings.catch_warnings(action="ignore")
 
 
 def shard(model, words):
@@ -135,13 +141,47 @@ def nan_on_one_rank():
     def poisoned(model, words):
         (loss_of(model(words), words) * (torch.nan if RANK == 1 else 1)).backward()
 
-    model, optimizer = build()
-    with warnings.catch_warnings(action="ignore"):
+    # Between statistics, DDP on a GPU masks a bad step, which then counts in the timetable.
+    settings = {"factor_interval": 1} if (BACKEND, DEVICE) == ("ddp", "cuda") else {}
+    model, optimizer = build(**settings)
+    with quietly():
         for step in STEPS:
             loops.run(model, optimizer, [step] * (step in (0, 7)), poisoned)
             loops.run(model, optimizer, [step], shard)
     assert "skipped: 2" in optimizer.summary()
-    assert_matches(model, alone())
+    assert_matches(model, alone(**settings))
+
+
+def an_ordinary_step_never_waits():
+    """As on a GPU, where a bad step is masked. Ranks must agree on which steps those are."""
+
+    def poisoned(model, words):
+        (loss_of(model(words), words) * factor).backward()
+
+    settings = {"factor_interval": 4, "inverse_interval": 8}
+    model, optimizer = build(**settings)
+    expected = loops.new_model().to(DEVICE)
+    single = KFAC(expected, **settings)
+    with patch.object(gradients, "_is_free_to_read", lambda _: False), quietly():
+        for step in range(8):
+            is_bad = step in (0, 3)  # The first is skipped, so steps 1 and 5 take statistics.
+            factor = torch.nan if is_bad and RANK == 1 else 1
+            poisoned(model, loops.batch(step).chunk(SIZE)[RANK].to(DEVICE))
+            with nullcontext() if step in (0, 1, 5) else loops.NoWaiting():
+                optimizer.step()
+            optimizer.zero_grad()
+            factor = torch.nan if is_bad else 1
+            loops.run(expected, single, [step], poisoned)
+        assert "steps: 7, skipped: 2" in optimizer.summary()
+    assert_matches(model, expected)
+
+
+def a_rank_looks_for_deserters_once_its_device_is_done():
+    model, optimizer = build()
+    with loops.NoWaiting():
+        assert not optimizer._engine.ranks.deserted()
+    with model.join(), pytest.raises(AssertionError, match="item"), loops.NoWaiting():
+        optimizer._engine.ranks.deserted()
 
 
 def overflow_on_one_rank():
@@ -163,7 +203,7 @@ def overflow_on_one_rank():
                 optimizer.average_gradients()
                 scaler.unscale_(optimizer)
                 nn.utils.clip_grad_norm_(model.parameters(), 0.3)
-            with warnings.catch_warnings(action="ignore"):
+            with quietly():
                 scaler.step(optimizer)
             scaler.update()
             optimizer.zero_grad()
@@ -495,7 +535,7 @@ def a_head_for_each_rank():
             (y - (2 * RANK - 1)).square().mean().backward()
             if step == 5 and RANK == 1:
                 head.bias.grad.fill_(torch.nan)
-            with warnings.catch_warnings(action="ignore"):
+            with quietly():
                 optimizer.step()
         optimizer.flush()
         assert_replicas_identical(backbone.parameters())

@@ -27,7 +27,13 @@ SHARED = [
     "a_head_for_each_rank",
     "diagnostics_on_one_rank",
 ]
-DDP_ONLY = ["wrapped_after_construction", "pickled_under_ddp", "sharding_is_refused"]
+DDP_ONLY = [
+    "an_ordinary_step_never_waits",
+    "a_rank_looks_for_deserters_once_its_device_is_done",
+    "wrapped_after_construction",
+    "pickled_under_ddp",
+    "sharding_is_refused",
+]
 #: Enough to show that nothing depends on there being two ranks.
 ANY_SIZE = ["sampled_float32", "a_layer_that_one_rank_uses", "uneven_numbers_of_batches"]
 MPI_ONLY = [
