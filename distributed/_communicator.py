@@ -23,6 +23,11 @@ class Communicator:
     def __init__(self) -> None:
         self._buffers: dict[str, FusedBuffer] = {}
 
+    @property
+    def transport(self) -> str:
+        """How the gradients travel, in a few words."""
+        return "none"
+
     def gather_objects(self, value: Any) -> list[Any]:
         """Return every rank's ``value``. Not for the steady state: it pickles."""
         return [value]
@@ -43,7 +48,10 @@ class Communicator:
                 self._allreduce(purpose, flat)
 
     def sum_gradients(self, grads: dict[Tensor, Tensor], weight: float, totals: Tensor) -> None:
-        """Sum each parameter's gradient, which holds this rank's ``weight``, and ``totals``."""
+        """Sum each parameter's gradient, which holds this rank's ``weight``, and ``totals``.
+
+        These are on the host.
+        """
         self.sum("gradients", [*grads.values(), totals])
 
     def share(

@@ -1,6 +1,5 @@
 """The mpi4py back end. Collectives on a GPU's data block: non-blocking ones can crash there."""
 
-import ctypes
 import os
 import sys
 from collections.abc import Iterator
@@ -13,6 +12,7 @@ from torch import Tensor
 
 from . import _overlap
 from ._communicator import Communicator
+from ._routes import Router
 
 _MAX_COUNT = 2**27  # Elements in one call, so that even its bytes fit a 32-bit integer.
 # Where Open MPI, MPICH, MVAPICH and Slurm put a rank's place on its node.
@@ -63,15 +63,12 @@ def _select(rank: int) -> torch.device:
     return device
 
 
-def _is_cuda_aware(mpi: Any) -> bool:
-    """Ask the MPI library, unless ``KFAC_GRU_CUDA_AWARE_MPI`` says 0 or 1."""
-    setting = os.environ.get("KFAC_GRU_CUDA_AWARE_MPI")
-    if setting not in (None, "0", "1"):
+def _is_cuda_aware() -> bool:
+    """Take the user's word alone. Open MPI 4 reports CUDA support even where it is switched off."""
+    setting = os.environ.get("KFAC_GRU_CUDA_AWARE_MPI", "0")
+    if setting not in ("0", "1"):
         raise ValueError(f"KFAC_GRU_CUDA_AWARE_MPI must be 0 or 1, not {setting!r}")
-    if setting is not None:
-        return setting == "1"
-    query = getattr(ctypes.CDLL(mpi.__file__), "MPIX_Query_cuda_support", None)
-    return query is not None and query() == 1
+    return setting == "1"
 
 
 class _AbortJob:
@@ -105,7 +102,7 @@ class MPICommunicator(Communicator):
         self._comm = comm
         self.rank, self.size = comm.Get_rank(), comm.Get_size()
         self.owns_gradients = self.size > 1
-        self._cuda_aware = _is_cuda_aware(mpi)
+        self._cuda_aware, self._router = _is_cuda_aware(), Router()
         self._mirrors: dict[str, Tensor] = {}
         self._overlap: _overlap.Overlap | None = None
         self._key: object = []
@@ -115,10 +112,15 @@ class MPICommunicator(Communicator):
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_overlap": None, "_key": []}
 
+    @property
+    def transport(self) -> str:
+        return self._router.transport if self.size > 1 else super().transport
+
     def sum_gradients(self, grads: dict[Tensor, Tensor], weight: float, totals: Tensor) -> None:
         if (key := [(id(p), p.shape, p.dtype, p.device) for p in grads]) != self._key:
             if self._overlap is not None:
                 self._overlap.abandon()
+            self._overlap = None  # Frees its buffers and its group for the next.
             self._key, self._overlap = key, self._new_overlap([*grads])
         if self._overlap is None:
             return super().sum_gradients(grads, weight, totals)
@@ -132,10 +134,8 @@ class MPICommunicator(Communicator):
 
     def _new_overlap(self, parameters: list[Tensor]) -> _overlap.Overlap | None:
         mpi = _import_mpi()
-        is_safe = all(p.is_cpu for p in parameters) and mpi.Query_thread() == mpi.THREAD_MULTIPLE
-        if len(_overlap.cut(parameters)) > 1 and all(self.gather_objects(is_safe)):
-            return _overlap.Overlap(parameters, self._comm, mpi)
-        return None
+        flight = self._router.choose(parameters, self._comm, mpi, len(_overlap.cut(parameters)))
+        return None if flight is None else _overlap.Overlap(parameters, flight, mpi)
 
     def gather_objects(self, value: Any) -> list[Any]:
         return list(self._comm.allgather(value))

@@ -14,6 +14,11 @@ def in_a_world() -> bool:
     return dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
 
 
+def on_device(device: torch.device) -> torch.cuda.device:
+    """NCCL works on the current GPU, which without ``set_device``, or in a new thread, is 0."""
+    return torch.cuda.device(device if device.type == "cuda" else -1)
+
+
 class TorchCommunicator(Communicator):
     """The process group of a DistributedDataParallel model, which averages its own gradients."""
 
@@ -23,22 +28,22 @@ class TorchCommunicator(Communicator):
         self.rank = dist.get_rank(group)
         self.size = dist.get_world_size(group)
 
+    @property
+    def transport(self) -> str:
+        return f"DistributedDataParallel ({self._group.name()})"
+
     def gather_objects(self, value: Any) -> list[Any]:
         values = [None] * self.size
-        with self._on_own_device():
+        with on_device(self._device):
             dist.all_gather_object(values, value, group=self._group)
         return values
 
     def broadcast_object(self, value: Any, root: int) -> Any:
         """Return the ``value`` of rank ``root``."""
         values = [value]
-        with self._on_own_device():
+        with on_device(self._device):
             dist.broadcast_object_list(values, group=self._group, group_src=root)
         return values[0]
-
-    def _on_own_device(self) -> torch.cuda.device:
-        """NCCL sends objects from the current GPU, which without ``set_device`` is everyone's 0."""
-        return torch.cuda.device(self._device if self._device.type == "cuda" else -1)
 
     def _allreduce(self, purpose: str, flat: Tensor) -> None:
         dist.all_reduce(flat, group=self._group)

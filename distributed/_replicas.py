@@ -69,7 +69,7 @@ def average_gradients(
     phase = step % 251  # Small enough for an exact sum in float32.
     header = [phase, weight, *(float(weight > 0 and p.grad is not None) for p in trained)]
     grads = [_weighted(parameter, weight) for parameter in trained]
-    totals = torch.tensor(header, dtype=grads[0].dtype, device=grads[0].device)
+    totals = torch.tensor(header, dtype=grads[0].dtype, device="cpu")
     group.sum_gradients(dict(zip(trained, grads, strict=True)), weight, totals)
     phases, total, *present = totals.tolist()
     if phases != phase * group.size:

@@ -51,6 +51,11 @@ class Ranks:
         group = self.group if self.ddp is None else Communicator()
         return vars(self) | {"group": group, "ddp": None, "_joining": None, "settled": False}
 
+    @property
+    def transport(self) -> str:
+        """How the gradients travel, such as ``NCCL`` or ``MPI (ranks share a GPU)``."""
+        return self.group.transport
+
     def connect(self, owner: Stateful, plan: Plan, model: nn.Module | None = None) -> bool:
         """Look for a wrapper around the parameters, and tell if one is new. Collective."""
         if self.ddp is not None:

@@ -1,15 +1,25 @@
-"""Checks for every rank: python -m tests.distributed.ranks mpi|ddp DEVICE FOLDER CHECK..."""
+"""Checks for every rank: python -m tests.distributed.ranks mpi|ddp DEVICE FOLDER CHECK...
+
+Under MPI, a check named ``gloo:CHECK`` sends its gradients as GPUs do, with Gloo in NCCL's place.
+"""
 
 import copy
+import gc
 import itertools
+import os
 import pickle
+import signal
 import sys
+import threading
+import time
 import warnings
 from collections import Counter
 from contextlib import nullcontext
 from pathlib import Path
+from types import SimpleNamespace
 from unittest.mock import patch
 
+import psutil
 import pytest
 import torch
 import torch.distributed as dist
@@ -17,7 +27,7 @@ from torch import nn
 
 from kfac_gru import KFAC, fisher
 from kfac_gru._step import gradients
-from kfac_gru.distributed import _mpi, _overlap, local_device
+from kfac_gru.distributed import _flights, _mpi, _overlap, _own_group, _routes, local_device
 
 from .. import loops
 from ..kinds import LAYERS, builder
@@ -47,7 +57,8 @@ def build(kind=Model, unused=False, **settings):
 
 def alone(backward=loops.backward, kind=Model, steps=STEPS, **settings):
     model = loops.new_model(kind).to(DEVICE)
-    return loops.run(model, KFAC(model, **settings), steps, backward)
+    own = {"comm": MPI.COMM_SELF} if BACKEND == "mpi" else {}
+    return loops.run(model, KFAC(model, **own, **settings), steps, backward)
 
 
 def quietly():
@@ -377,6 +388,18 @@ def buffers_are_broadcast():
     assert model.num_batches_tracked == 2**40 + 1
 
 
+def mpi_s_own_word_on_cuda_is_not_taken():
+    library = SimpleNamespace(MPIX_Query_cuda_support=lambda: 1)
+    on_gpu = SimpleNamespace(is_cpu=False, is_cuda=True)
+    with patch("ctypes.CDLL", return_value=library), patch.dict(os.environ):
+        os.environ.pop("KFAC_GRU_CUDA_AWARE_MPI", None)
+        assert _mpi.MPICommunicator(COMM)._needs_mirror(on_gpu)
+        os.environ["KFAC_GRU_CUDA_AWARE_MPI"] = "1"
+        assert not _mpi.MPICommunicator(COMM)._needs_mirror(on_gpu)
+        os.environ["KFAC_GRU_TRANSPORT"] = "tcp"
+        assert "must be nccl, gloo or mpi, not 'tcp'" in failure(build)
+
+
 def mirrors_and_chunks():
     """Take the path of an MPI that cannot reach the buffers, with a tiny limit on counts."""
     original = _mpi.MPICommunicator._needs_mirror, _mpi._MAX_COUNT
@@ -428,20 +451,136 @@ def sums_that_begin_during_backward():
     for odd in (shard, twice, edited, discarded, weighted, frozen, absent):
         results = []
         for size in (10**9, 30):
-            with patch.multiple(_overlap, _BUCKET=size, _MESSAGE=50, _STEPS_FOR_A_MISS=1):
+            with (
+                patch.multiple(_overlap, _BUCKET=size, _STEPS_FOR_A_MISS=1),
+                patch.object(_flights, "_MESSAGE", 50),
+            ):
                 model, optimizer = build(recipe="natural")
                 for step, backward in enumerate([shard, shard, odd, odd, odd, shard, shard]):
                     loops.run(model, optimizer, [step], backward)
                 results.append(model)
         assert_matches(*results[::-1])
         overlap = optimizer._engine.group._overlap
-        if DEVICE == "cpu":
+        if DEVICE == "cpu" or not optimizer._engine.ranks.transport.startswith("MPI"):
             assert (overlap.misses == 0) == (odd in (shard, frozen, absent)), odd
             assert overlap.misses <= 3
             if RANK and odd is absent:  # The job must end, though this sum never does.
-                shard(model, loops.batch(0))
+                shard(model, loops.batch(0).to(DEVICE))
                 assert overlap._started
     assert_identical(pickle.loads(pickle.dumps(optimizer)).factors(), optimizer.factors())
+
+
+def transport_of_a_run():
+    model, optimizer = build(recipe="natural")
+    loops.run(model, optimizer, STEPS[:4], shard)
+    assert_matches(model, alone(steps=STEPS[:4], recipe="natural"))
+    return optimizer._engine.ranks.transport
+
+
+def the_transport_fits_the_devices():
+    expected = "NCCL" if torch.cuda.device_count() >= SIZE else "MPI (ranks share a GPU)"
+    expected = expected if DEVICE == "cuda" else "MPI"
+    assert transport_of_a_run() == (
+        expected if BACKEND == "mpi" else "DistributedDataParallel (gloo)"
+    )
+
+
+def a_group_of_one_rank():
+    """With a single GPU, this is the only way to NCCL."""
+    group, weight = _mpi.MPICommunicator(MPI.COMM_SELF), torch.ones(3, device=DEVICE)
+    grads = {weight.requires_grad_(): torch.arange(3.0, device=DEVICE)}
+    group.sum_gradients(grads, 1, torch.ones(1))
+    assert grads[weight].tolist() == [0, 1, 2]
+    assert group._router.transport == ("NCCL" if DEVICE == "cuda" else "Gloo")
+
+
+def gradients_bypass_mpi_and_leave_during_backward():
+    with patch.object(_overlap, "_BUCKET", 30):
+        model, optimizer = build()
+        loops.run(model, optimizer, STEPS[:2], shard)
+    assert optimizer._engine.ranks.transport == "Gloo"
+    group = optimizer._engine.group
+    works, buckets = group._overlap._flight._works, len(group._overlap._buckets)
+
+    # While a rank is elsewhere, none begins a sum, which would hold its GPU.
+    for turn in (RANK != 1, RANK == 1):
+        time.sleep(0.05)
+        assert not works
+        COMM.Barrier()
+        if turn:
+            shard(model, loops.batch(2).to(DEVICE))
+    deadline = time.monotonic() + 20
+    while len(works) < buckets - 1 or not all(work.is_completed() for work in works):
+        assert time.monotonic() < deadline, "the sums wait for step()"
+        time.sleep(0.01)
+    with patch.object(group, "_allreduce", wraps=group._allreduce) as over_mpi:
+        optimizer.step()
+    sizes = {call.args[0]: len(call.args[1]) for call in over_mpi.call_args_list}
+    assert sizes["gradients"] == 3 + len(list(model.parameters()))  # Only flags.
+    assert "counts" in sizes
+    assert_matches(model, alone(steps=STEPS[:3]))
+
+
+def a_group_opens_no_store_and_leaves_torch_s_own_alone():
+    def listeners():
+        return {c.laddr for c in psutil.Process().net_connections() if c.status == "LISTEN"}
+
+    before, environment = listeners(), dict(os.environ)
+    with patch.object(_own_group, "_GROUPS", []) as groups:
+        assert transport_of_a_run() == "Gloo"
+        assert [address.ip for address in listeners() - before] == ["127.0.0.1"]  # Gloo's own.
+        assert not dist.is_initialized()
+        assert os.environ == environment
+        store = dist.FileStore(str(Path(FOLDER) / "store"), SIZE)
+        dist.init_process_group("gloo", store=store, rank=RANK, world_size=SIZE)
+        model, optimizer = build()
+        loops.run(model, optimizer, STEPS[:1], shard)
+        dist.all_reduce(ones := torch.ones(1))
+        assert (ones, dist.get_pg_count()) == (SIZE, 1)
+        dist.destroy_process_group()
+        assert_matches(loops.run(model, optimizer, STEPS[1:3], shard), alone(steps=STEPS[:3]))
+    _own_group._GROUPS += groups
+
+
+def a_group_is_used_again_once_all_ranks_have_left_it():
+    def stepped():
+        model, optimizer = build()
+        loops.run(model, optimizer, STEPS[:1], shard)
+        return optimizer, optimizer._engine.group._overlap._flight._group
+
+    with patch.object(_own_group, "_GROUPS", []) as groups:
+        kept, first = stepped()
+        kept = kept if RANK == 1 else None
+        gc.collect()
+        second = stepped()
+        del kept
+        gc.collect()
+        assert stepped()[1] is first is not second[1]
+    _own_group._GROUPS += groups
+
+
+def all_ranks_fall_back_together():
+    def broken(*_):
+        raise RuntimeError("the cause")
+
+    start = _own_group._new_backend
+    for fault, seconds, message in [
+        (broken, 300, "on rank 1, RuntimeError: the cause"),
+        (lambda *_: threading.Event().wait(), 0.2, "no connection after 0.2 s"),
+    ]:
+        changes = {"_new_backend": fault if RANK == 1 else start, "_START_SECONDS": seconds}
+        with patch.multiple(_own_group, _GROUPS=[], **changes), pytest.warns(match=message):
+            assert transport_of_a_run() == "MPI (Gloo did not start)"
+    with patch.dict(os.environ, KFAC_GRU_TRANSPORT="mpi" if RANK == 1 else "gloo"):
+        assert transport_of_a_run() == "MPI (KFAC_GRU_TRANSPORT differs between ranks)"
+    for gpu, expected in ((min(RANK, SIZE - 2), "ranks share a GPU"), (RANK, "NCCL did not start")):
+        place = _routes._Place("NCCL", ["cuda"], [str(gpu)])  # NCCL refuses the CPU's tensors.
+        with (
+            patch.dict(os.environ, KFAC_GRU_TRANSPORT="nccl"),
+            patch.object(_routes, "_place", return_value=place),
+            quietly(),
+        ):
+            assert transport_of_a_run() == f"MPI ({expected})"
 
 
 def factors_travel_only_for_roots():
@@ -544,13 +683,28 @@ def a_head_for_each_rank():
 
 def crash():
     model, optimizer = build()
+    loops.run(model, optimizer, STEPS[:2], shard)
     if RANK == 1:
         raise KeyError("the cause")
     loops.run(model, optimizer, STEPS, shard)
 
 
+def killed():
+    model, optimizer = build()
+    loops.run(model, optimizer, STEPS[:2], shard)
+    if RANK == 1:
+        print("killed over", optimizer._engine.ranks.transport, flush=True)
+        os.kill(os.getpid(), signal.SIGKILL)
+    loops.run(model, optimizer, STEPS, shard)
+
+
+gc.freeze()  # Else each collection walks all of torch's objects.
 for check in CHECKS:
-    globals()[check]()
+    if RANK == 0:
+        print(check, flush=True)  # If the job hangs, this says where.
+    transport, _, name = check.rpartition(":")
+    with patch.dict(os.environ, {"KFAC_GRU_TRANSPORT": transport} if transport else {}):
+        globals()[name]()
     (Path(FOLDER) / f"{check}.{RANK}").touch()
 if "sums_that_begin_during_backward" in CHECKS:  # A program may end MPI while a sum is under way.
     with patch.object(_overlap, "_BUCKET", 30):

@@ -26,6 +26,7 @@ SHARED = [
     "a_weight_that_only_one_rank_drops",
     "a_head_for_each_rank",
     "diagnostics_on_one_rank",
+    "the_transport_fits_the_devices",
 ]
 DDP_ONLY = [
     "an_ordinary_step_never_waits",
@@ -41,9 +42,23 @@ MPI_ONLY = [
     "different_models",
     "different_steps",
     "buffers_are_broadcast",
+    "mpi_s_own_word_on_cuda_is_not_taken",
     "mirrors_and_chunks",
     "sums_that_begin_during_backward",
     "batch_norm_is_as_under_ddp",
+]
+#: Under MPI, with Gloo in NCCL's place: at any size, and at two ranks.
+OWN_GROUP = [
+    "gloo:gradients_bypass_mpi_and_leave_during_backward",
+    "gloo:uneven_and_empty_shards",
+    *(f"gloo:{check}" for check in ANY_SIZE),
+]
+OWN_GROUP_OF_TWO = [
+    "gloo:sums_that_begin_during_backward",
+    "gloo:nan_on_one_rank",
+    "gloo:different_steps",
+    "gloo:a_group_opens_no_store_and_leaves_torch_s_own_alone",
+    "gloo:a_group_is_used_again_once_all_ranks_have_left_it",
 ]
 
 
@@ -54,6 +69,22 @@ def run_checks(backend, size, device, folder, checks):
     done = {file.name for file in folder.iterdir()}
     missing = [check for check in checks for rank in range(size) if f"{check}.{rank}" not in done]
     return status, missing, output
+
+
+@pytest.mark.parametrize("backend", ["gloo", pytest.param("nccl", marks=pytest.mark.gpu)])
+def test_a_rank_for_each_device(backend):
+    ranks = min(2, torch.cuda.device_count()) if backend == "nccl" else 1
+    status, output = launch(torchrun(ranks), "-m", "tests.distributed.nccl", backend)
+    assert status == 0, output
+    assert "collectives: checks counts directions factors roots" in output
+
+
+@pytest.mark.mpi
+@pytest.mark.gpu
+def test_a_group_of_our_own_on_gpus(tmp_path):
+    checks = ["a_group_of_one_rank", OWN_GROUP[0], OWN_GROUP_OF_TWO[0]]  # Gloo shares a GPU.
+    status, missing, output = run_checks("mpi", 2, "cuda", tmp_path / "run", checks)
+    assert (status, missing) == (0, []), output
 
 
 @pytest.mark.parametrize(
@@ -69,21 +100,24 @@ def test_worlds_in_turn_each_resuming_the_last(backend, sizes, device, tmp_path)
     for size in sizes:
         checks = [*SHARED, *(MPI_ONLY if backend == "mpi" else DDP_ONLY), "every_layer_kind"]
         checks = [*(checks if size == 2 else ANY_SIZE), "save_a_checkpoint"]
+        if (backend, device) == ("mpi", "cpu"):
+            own = OWN_GROUP_OF_TWO if size == 2 else ["gloo:all_ranks_fall_back_together"]
+            checks += [*OWN_GROUP, *own, "gloo:a_group_of_one_rank"]
         checks += ["resume_another_worlds_checkpoint"] * (size != sizes[0])
         status, missing, output = run_checks(backend, size, device, tmp_path / str(size), checks)
         assert (status, missing) == (0, []), output
         shutil.copy(tmp_path / str(size) / "checkpoint.pt", tmp_path)
 
 
-@pytest.mark.parametrize("backend", [pytest.param("mpi", marks=pytest.mark.mpi), "ddp"])
-def test_an_uncaught_exception_ends_the_job(backend, tmp_path):
-    status, _, output = run_checks(backend, 2, "cpu", tmp_path / "run", ["crash"])
+@pytest.mark.parametrize(
+    ("backend", "check", "cause"),
+    [
+        pytest.param("mpi", "gloo:crash", "KeyError: 'the cause'", marks=pytest.mark.mpi),
+        pytest.param("mpi", "gloo:killed", "killed over Gloo", marks=pytest.mark.mpi),
+        ("ddp", "crash", "KeyError: 'the cause'"),
+    ],
+)
+def test_a_rank_that_fails_ends_the_job(backend, check, cause, tmp_path):
+    status, _, output = run_checks(backend, 2, "cpu", tmp_path / "run", [check])
     assert status != 0
-    assert "KeyError: 'the cause'" in output
-
-
-@pytest.mark.parametrize("backend", ["gloo", pytest.param("nccl", marks=pytest.mark.gpu)])
-def test_a_rank_for_each_device(backend):
-    ranks = min(2, torch.cuda.device_count()) if backend == "nccl" else 1
-    status, output = launch(torchrun(ranks), "-m", "tests.distributed.nccl", backend)
-    assert status == 0, output
+    assert cause in output

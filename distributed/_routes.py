@@ -1,0 +1,87 @@
+"""Choose the way by which the gradients of MPI ranks travel, the same on all of them."""
+
+import os
+import socket
+import warnings
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ._flights import Flight, TorchFlight
+from ._own_group import OwnGroup, StartError
+
+_KINDS = {"nccl": "NCCL", "gloo": "Gloo", "mpi": "MPI"}
+
+
+class _Place(NamedTuple):
+    """What a rank asks for, and where its parameters are."""
+
+    kind: str
+    types: list[str]
+    gpus: list[str]
+
+
+def _place(parameters: Sequence[Tensor], kind: str) -> _Place:
+    devices = {parameter.device for parameter in parameters}
+    # An index would not tell: each rank may see another GPU as its number 0.
+    ids = [torch.cuda.get_device_properties(d).uuid for d in devices if d.type == "cuda"]
+    return _Place(kind, [d.type for d in devices], [f"{socket.gethostname()}/{own}" for own in ids])
+
+
+def _obstacle(places: Sequence[_Place]) -> str:
+    """Return why these ranks cannot form the group that the first asks for, if they cannot."""
+    first, gpus = places[0], [gpu for place in places for gpu in place.gpus]
+    if any(place.kind != first.kind for place in places):
+        return "KFAC_GRU_TRANSPORT differs between ranks"
+    if any(len(place.types) > 1 for place in places):
+        return "a rank has several devices"
+    if any(place.types != first.types for place in places):
+        return "the ranks have different kinds of device"
+    if first.kind == "NCCL" and len(set(gpus)) < len(gpus):
+        return "ranks share a GPU"
+    return ""
+
+
+class Router:
+    """Chooses anew for each set of parameters.
+
+    Attributes:
+        transport: the last choice, and the reason if it is a fallback.
+    """
+
+    def __init__(self) -> None:
+        setting = os.environ.get("KFAC_GRU_TRANSPORT", "nccl")
+        if setting not in _KINDS:
+            raise ValueError(f"KFAC_GRU_TRANSPORT must be nccl, gloo or mpi, not {setting!r}")
+        self._kind, self._has_failed = _KINDS[setting], False
+        self.transport = "chosen at the first step"
+
+    def choose(
+        self, parameters: Sequence[Tensor], comm: Any, mpi: Any, buckets: int
+    ) -> Flight | None:
+        """Return what carries the buckets, or ``None`` for one blocking MPI sum. Collective."""
+        places: list[_Place] = comm.allgather(_place(parameters, self._kind))
+        kinds = {p.kind if p.gpus or p.kind != "NCCL" else "MPI" for p in places}
+        obstacle = "" if kinds == {"MPI"} else _obstacle(places)
+        if kinds != {"MPI"} and not obstacle:
+            if (group := self._group(comm, parameters[0].device)) is not None:
+                self.transport = self._kind
+                return TorchFlight(comm, mpi, group)
+            obstacle = f"{self._kind} did not start"
+        self.transport = f"MPI ({obstacle})" if obstacle else "MPI"
+        is_on_host = all(place.types == ["cpu"] for place in places)
+        return Flight(comm, mpi) if is_on_host and buckets > 1 else None
+
+    def _group(self, comm: Any, device: torch.device) -> OwnGroup | None:
+        try:
+            return None if self._has_failed else OwnGroup.take(comm, self._kind, device)
+        except StartError as error:
+            self._has_failed = True
+            warnings.warn(
+                f"{self._kind} did not start ({error}), so gradients travel over MPI, which on "
+                "GPUs is slower. Set KFAC_GRU_TRANSPORT=mpi to go that way at once",
+                stacklevel=2,
+            )
+            return None
