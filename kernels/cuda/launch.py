@@ -94,7 +94,8 @@ def _on_torch_stream(device: torch.device) -> Iterator[None]:
     import cupy
 
     stream = torch.cuda.current_stream(device)
-    with cupy.cuda.Device(device.index), cupy.cuda.Stream.from_external(stream):
+    # CuPy's own Device would set the previous GPU when it ends, which creates a context there.
+    with torch.cuda.device(device), cupy.cuda.Stream.from_external(stream):
         yield
 
 

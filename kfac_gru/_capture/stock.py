@@ -12,7 +12,10 @@ from ..kernels._layer_stack import Stack
 from .recurrent import Direction, RecurrentCapture
 
 # One layer of a stack is not a whole cuDNN weight buffer, so torch copies it. That is intended.
-warnings.filterwarnings("ignore", "RNN module weights are not part of single", module=__name__)
+# Its warning names the last caller, which is another file here if the call passes a second handler.
+warnings.filterwarnings(
+    "ignore", "RNN module weights are not part of single", module=rf"{__package__}\."
+)
 
 
 class StockCapture(RecurrentCapture):
