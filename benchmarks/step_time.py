@@ -18,6 +18,8 @@ if __name__ == "__main__":
     for text in args.shapes:
         shape, parts = Shape(*map(int, text.split(",")), is_lstm=args.lstm), []
         if args.cycles:
+            for kind in ("kfac", *args.peers) if args.first else ():  # Load libraries and kernels.
+                Run.on_text(Shape(2, 2, 2, is_lstm=args.lstm), kind).seconds(3)
             runs = [Run.on_text(shape, "kfac", capture=args.capture)]
             runs += [Run.on_text(shape, peer) for peer in args.peers]
             ours, *peers = (
@@ -30,4 +32,6 @@ if __name__ == "__main__":
         if not args.no_memory:
             adam, kfac = peak_bytes(shape, "stock"), peak_bytes(shape, "kfac")
             parts.append(f"peak {kfac >> 20} MiB / {adam >> 20} MiB = {kfac / max(adam, 1):.2f}")
-        print(f"{text} on {DEVICE}: {', '.join(parts)}", flush=True)
+        what = f"{'LSTM' if args.lstm else 'GRU'} {text}"
+        when = f", the first {args.first} steps" if args.first else ""
+        print(f"{what} on {DEVICE}{when}: {', '.join(parts)}", flush=True)

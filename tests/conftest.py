@@ -15,9 +15,25 @@ def pytest_addoption(parser):
     parser.addoption("--library", type=Path, help="test this build of the CPU kernels alone")
     parser.addoption("--emulator", help="the command that runs tests/kernels/guest.c for it")
     parser.addoption("--no-skips", action="store_true", help="fail a test that is skipped")
+    parser.addoption("--at-once", action="store_true", help="print each failure as it happens")
+
+
+class AtOnce:
+    """A run that is killed never comes to pytest's own report."""
+
+    def __init__(self, config):
+        self.config = config
+
+    def pytest_runtest_logreport(self, report):
+        if report.failed:
+            terminal = self.config.get_terminal_writer()
+            terminal.line(f"\nFAILED {report.nodeid}\n{report.longreprtext}")
+            terminal.flush()
 
 
 def pytest_configure(config):
+    if config.getoption("at_once"):
+        config.pluginmanager.register(AtOnce(config))
     if path := config.getoption("library"):
         library.builds = lambda: {"chosen": path.resolve()}
     if command := config.getoption("emulator"):

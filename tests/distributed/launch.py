@@ -11,6 +11,7 @@ import psutil
 import pytest
 
 ROOT = Path(__file__).parents[2]
+SECONDS = int(os.environ.get("LAUNCH_SECONDS", 240))
 ENVIRONMENT = {
     "OMP_NUM_THREADS": "1",
     "OMPI_ALLOW_RUN_AS_ROOT": "1",
@@ -36,7 +37,7 @@ def torchrun(ranks):
     return [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={ranks}", *rendezvous]
 
 
-def launch(launcher, *arguments, seconds=240, stderr=subprocess.STDOUT):
+def launch(launcher, *arguments, seconds=SECONDS, stderr=subprocess.STDOUT):
     """Return the exit status and the output. A hang fails the test and leaves no process behind."""
     process = subprocess.Popen(
         [*launcher, *map(str, arguments)],
