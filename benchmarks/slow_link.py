@@ -5,10 +5,12 @@ iproute2 and Open MPI.
 """
 
 import argparse
+import logging
 import os
 import subprocess
 import sys
 from contextlib import ExitStack
+from logging.handlers import BufferingHandler
 from pydoc_data.topics import topics
 from typing import Any
 from unittest.mock import patch
@@ -57,6 +59,18 @@ def launch(args: argparse.Namespace) -> None:
         subprocess.run(command, env=os.environ | environment, check=True)
 
 
+def root_seconds(run: Run) -> float:
+    """Train through one more cycle, and return the mean step's time on roots, as it is logged."""
+    logger, handler = logging.getLogger("kfac_gru"), BufferingHandler(capacity=100)
+    logger.setLevel(logging.INFO)
+    logger.addHandler(handler)
+    while len(handler.buffer) < 2:
+        run.seconds(1)
+    logger.removeHandler(handler)
+    (first, _, before), (last, _, after) = (record.args for record in handler.buffer)
+    return (after - before) / (last - first)
+
+
 def overheads(shape: Shape, comm: Any, show: Any) -> None:
     """Time each optimizer alone and on both ranks, in turns, over one cycle between roots."""
     dist.init_process_group("gloo", f"tcp://{NETWORK}.1:29500", rank=comm.rank, world_size=2)
@@ -70,15 +84,13 @@ def overheads(shape: Shape, comm: Any, show: Any) -> None:
         runs["The same with no overlap"] = Run.on_text(shape, "kfac", comm=comm)
         runs["The same with no overlap"].seconds(1)
     steps = max(run.skip_start() for run in runs.values())
-    statistics = {n: r.optimizer._engine.statistics for n, r in runs.items() if "Adam" not in n}
-    before = {name: own._root_seconds for name, own in statistics.items()}
     seconds = in_turns([*runs.values()], steps, turn=6, between=comm.Barrier)
     for name, mean in zip(runs, seconds, strict=True):
         if "alone" in name:
             alone = mean
         line = f"{name}: {mean * 1e3:.1f} ms, {(mean - alone) * 1e3:+.1f}"
-        if name in statistics:
-            line += f"; roots {(statistics[name]._root_seconds - before[name]) / steps * 1e3:.1f}"
+        if "Adam" not in name:
+            line += f"; roots {root_seconds(runs[name]) * 1e3:.1f}"
         show(line)
 
 

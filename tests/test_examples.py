@@ -77,7 +77,7 @@ def test_the_first_steps_do_what_their_page_says(capsys):
     assert all(line.split() in lines for line in table.splitlines())
 
 
-@pytest.mark.parametrize("module", ["_optimizer", "_settings", "_capture.fused", "nn._layers"])
+@pytest.mark.parametrize("module", ["_optimizer", "_recipe", "_capture.fused", "nn._layers"])
 def test_docstrings(module):
     result = doctest.testmod(import_module(f"kfac_gru.{module}"))
     assert result.attempted
