@@ -299,7 +299,8 @@ def replicas_that_part():
         optimizer.average_gradients()
         shard(model, words)
 
-    model, optimizer = build(lr=0.01 * (1 + RANK))
+    model, optimizer = build()
+    optimizer.param_groups[0]["lr"] *= 1 + RANK
     assert "drifted apart" in failure(lambda: loops.run(model, optimizer, STEPS, shard))
     if BACKEND == "mpi":
         model, optimizer = build()
