@@ -29,10 +29,8 @@ class StartError(Exception):
     """The group has not started. All ranks raise this together."""
 
 
-def _new_backend(kind: str, store: "dist.Store", rank: int, size: int) -> Any:
-    return (dist.ProcessGroupNCCL if kind == "NCCL" else dist.ProcessGroupGloo)(
-        store, rank, size, _TIMEOUT
-    )
+def _new_backend(kind: str, store: Any, rank: int, size: int) -> Any:
+    return getattr(dist, f"ProcessGroup{kind}")(store, rank, size, _TIMEOUT)
 
 
 class OwnGroup:
@@ -69,7 +67,7 @@ class OwnGroup:
                 self._backend.abort()
 
     def _start(self, comm: Any) -> None:
-        store, known = dist.HashStore(), set[str]()
+        store, known = dist.HashStore(), set[str]()  # type: ignore[attr-defined]
         thread = threading.Thread(target=self._connect, args=(store,), daemon=True)
         deadline = time.monotonic() + _START_SECONDS
         thread.start()
@@ -90,7 +88,7 @@ class OwnGroup:
                 store.set(key, value)
                 known.add(key)
 
-    def _connect(self, store: "dist.Store") -> None:
+    def _connect(self, store: Any) -> None:
         kind, device, rank, size = self._place
         try:
             with on_device(device):
