@@ -2,7 +2,7 @@
 
 import atexit
 import threading
-import weakref
+import uuid
 from collections import deque
 from collections.abc import Callable
 from functools import cache
@@ -16,21 +16,35 @@ from ._process_group import on_device
 
 _MESSAGE = 2**13  # So small that MPI sends it at once, with no handshake to wait for.
 _POLL_SECONDS = 2e-3
-_UNFINISHED: list["Flight"] = []  # Other ranks may yet join a sum that nobody here awaits.
+# Ranks drop an optimizer at times of their own, at which neither a communicator nor a group can be
+# ended safely: another rank may still send to it. So flights last, and are used again.
+_FLIGHTS: dict[str, tuple[object, "Flight"]] = {}
+
+
+def take(comm: Any, mpi: Any, kind: str, device: torch.device) -> "Flight":
+    """Return a flight that is idle on all ranks, or else a new one. Collective."""
+    place = kind, device, comm.Get_rank(), comm.Get_size()
+    idle = {name for name, (own, flight) in _FLIGHTS.items() if own == place and flight.is_idle}
+    if common := set.intersection(*comm.allgather(idle)):
+        _, flight = _FLIGHTS[min(common)]
+        flight.is_idle = False
+        return flight
+    _stop_at_the_end(mpi)
+    flight = Flight(comm, mpi) if kind == "MPI" else TorchFlight(comm, mpi, kind, device)
+    _FLIGHTS[comm.bcast(uuid.uuid4().hex)] = place, flight
+    return flight
 
 
 @cache
-def _flights(mpi: Any) -> "weakref.WeakSet[Flight]":
-    """Return the set whose threads are stopped when MPI or the program ends."""
-    flights = weakref.WeakSet[Flight]()
+def _stop_at_the_end(mpi: Any) -> None:
+    """Have the threads stopped when MPI or the program ends."""
 
     def stop(*_: Any) -> None:
-        for flight in flights:
+        for _place, flight in _FLIGHTS.values():
             flight.stop_polling()
 
     mpi.COMM_SELF.Set_attr(mpi.Comm.Create_keyval(delete_fn=stop), None)
     atexit.register(stop)
-    return flights
 
 
 class Flight:
@@ -42,7 +56,7 @@ class Flight:
         self._pending = deque[tuple[list[Any], Callable[[], object]]]()
         self._thread: threading.Thread | None = None
         self._halt = threading.Event()
-        _flights(mpi).add(self)
+        self.is_idle = False
 
     def add(self, sent: Tensor, summed: Tensor) -> None:
         """Have the sum of the vector ``sent`` written to ``summed``. Collective, in order."""
@@ -81,12 +95,9 @@ class Flight:
         self.stop_polling()
         self._advance(self._mpi.Request.Waitall)
 
-    def close(self) -> None:
-        """Free what can be freed. Each rank may do so at a time of its own."""
-        if self._pending:
-            _UNFINISHED.append(self)
-        elif not self._mpi.Is_finalized():
-            self._comm.Free()
+    def release(self) -> None:
+        """Make way for another user, unless a sum is under way, which other ranks may yet join."""
+        self.is_idle = not self._pending
 
 
 class TorchFlight(Flight):
@@ -96,11 +107,11 @@ class TorchFlight(Flight):
     ``torch.cuda.synchronize()``, or NCCL time out while rank 0 writes a checkpoint.
     """
 
-    def __init__(self, comm: Any, mpi: Any, group: OwnGroup) -> None:
+    def __init__(self, comm: Any, mpi: Any, kind: str, device: torch.device) -> None:
+        self._group, self._works = OwnGroup(comm, kind, device), list[Any]()
         super().__init__(comm, mpi)
-        self._group, self._works = group, list[Any]()
-        self._streams = torch.get_device_module(group.device)
-        with on_device(group.device):
+        self._streams = torch.get_device_module(device)
+        with on_device(device):
             self._aside = self._streams.Stream()
 
     def _post(self, sent: Tensor, summed: Tensor) -> tuple[list[Any], Callable[[], object]]:
@@ -121,6 +132,5 @@ class TorchFlight(Flight):
         for work in works:
             work.wait()  # Under NCCL the current stream waits, and the host does not.
 
-    def close(self) -> None:
-        self._group.is_idle = not (self._pending or self._works)
-        super().close()
+    def release(self) -> None:
+        self.is_idle = not (self._pending or self._works)

@@ -62,7 +62,7 @@ class Overlap:
             if (overlap := own()) is not None and not mpi.Is_finalized():
                 overlap._arrived(parameter)
 
-        weakref.finalize(self, flight.close)
+        weakref.finalize(self, flight.release)
         for parameter in parameters if mpi.Query_thread() == mpi.THREAD_MULTIPLE else ():
             weakref.finalize(self, parameter.register_post_accumulate_grad_hook(arrived).remove)
 

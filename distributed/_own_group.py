@@ -8,7 +8,6 @@ in a thread, since it blocks for good if it has failed on another rank.
 import atexit
 import threading
 import time
-import uuid
 from contextlib import suppress
 from datetime import timedelta
 from typing import Any
@@ -20,8 +19,6 @@ from ._process_group import on_device
 
 _START_SECONDS = 300.0
 _TIMEOUT = timedelta(minutes=30)  # Of a sum, which begins only once all ranks have come to it.
-# To end an NCCL group may be collective, and ranks collect their garbage at different times. So
-# groups last as long as the process, and one that no rank needs any more is used again.
 _GROUPS: list["OwnGroup"] = []
 
 
@@ -34,27 +31,14 @@ def _new_backend(kind: str, store: Any, rank: int, size: int) -> Any:
 
 
 class OwnGroup:
-    """One of torch's back ends. It serves one user at a time, who sets ``is_idle`` when done."""
+    """One of torch's back ends. Construction is collective, and may raise :class:`StartError`."""
 
-    def __init__(self, name: str, kind: str, device: torch.device, rank: int, size: int) -> None:
-        self.name, self.device, self.is_idle = name, device, False
-        self._place = kind, device, rank, size
+    def __init__(self, comm: Any, kind: str, device: torch.device) -> None:
+        self._place = kind, device, comm.Get_rank(), comm.Get_size()
         self._backend: Any = None
         self._failure: str | None = None
-
-    @classmethod
-    def take(cls, comm: Any, kind: str, device: torch.device) -> "OwnGroup":
-        """Return a group of ``comm``'s ranks, or raise :class:`StartError`. Collective."""
-        place = kind, device, comm.Get_rank(), comm.Get_size()
-        idle = {group.name: group for group in _GROUPS if group.is_idle and group._place == place}
-        if common := set.intersection(*comm.allgather(set(idle))):
-            group = idle[min(common)]
-            group.is_idle = False
-            return group
-        group = cls(comm.bcast(uuid.uuid4().hex), *place)
-        _GROUPS.append(group)
-        group._start(comm)
-        return group
+        _GROUPS.append(self)
+        self._start(comm)
 
     def begin_sum(self, flat: torch.Tensor) -> Any:
         """Begin to sum ``flat`` in place, after the current stream. Return torch's ``Work``."""

@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ._flights import Flight, TorchFlight
-from ._own_group import OwnGroup, StartError
+from ._flights import Flight, take
+from ._own_group import StartError
 
 _KINDS = {"nccl": "NCCL", "gloo": "Gloo", "mpi": "MPI"}
 
@@ -55,7 +55,7 @@ class Router:
         setting = os.environ.get("KFAC_GRU_TRANSPORT", "nccl")
         if setting not in _KINDS:
             raise ValueError(f"KFAC_GRU_TRANSPORT must be nccl, gloo or mpi, not {setting!r}")
-        self._kind, self._has_failed = _KINDS[setting], False
+        self._kind, self._failure = _KINDS[setting], ""
         self.transport = "chosen at the first step"
 
     def choose(
@@ -63,25 +63,20 @@ class Router:
     ) -> Flight | None:
         """Return what carries the buckets, or ``None`` for one blocking MPI sum. Collective."""
         places: list[_Place] = comm.allgather(_place(parameters, self._kind))
-        kinds = {p.kind if p.gpus or p.kind != "NCCL" else "MPI" for p in places}
-        obstacle = "" if kinds == {"MPI"} else _obstacle(places)
-        if kinds != {"MPI"} and not obstacle:
-            if (group := self._group(comm, parameters[0].device)) is not None:
+        device = parameters[0].device
+        wants_group = any(p.kind == "Gloo" or (p.kind == "NCCL" and p.gpus) for p in places)
+        obstacle = (_obstacle(places) or self._failure) if wants_group else ""
+        if wants_group and not obstacle:
+            try:
                 self.transport = self._kind
-                return TorchFlight(comm, mpi, group)
-            obstacle = f"{self._kind} did not start"
+                return take(comm, mpi, self._kind, device)
+            except StartError as error:
+                obstacle = self._failure = f"{self._kind} did not start"
+                warnings.warn(
+                    f"{obstacle} ({error}), so gradients travel over MPI, which on GPUs is "
+                    "slower. Set KFAC_GRU_TRANSPORT=mpi to go that way at once",
+                    stacklevel=2,
+                )
         self.transport = f"MPI ({obstacle})" if obstacle else "MPI"
         is_on_host = all(place.types == ["cpu"] for place in places)
-        return Flight(comm, mpi) if is_on_host and buckets > 1 else None
-
-    def _group(self, comm: Any, device: torch.device) -> OwnGroup | None:
-        try:
-            return None if self._has_failed else OwnGroup.take(comm, self._kind, device)
-        except StartError as error:
-            self._has_failed = True
-            warnings.warn(
-                f"{self._kind} did not start ({error}), so gradients travel over MPI, which on "
-                "GPUs is slower. Set KFAC_GRU_TRANSPORT=mpi to go that way at once",
-                stacklevel=2,
-            )
-            return None
+        return take(comm, mpi, "MPI", device) if is_on_host and buckets > 1 else None

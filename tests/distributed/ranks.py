@@ -14,7 +14,7 @@ import threading
 import time
 import warnings
 from collections import Counter
-from contextlib import nullcontext
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from types import SimpleNamespace
 from unittest.mock import patch
@@ -471,6 +471,29 @@ def sums_that_begin_during_backward():
     assert_identical(pickle.loads(pickle.dumps(optimizer)).factors(), optimizer.factors())
 
 
+@contextmanager
+def new_flights():
+    with patch.object(_flights, "_FLIGHTS", {}) as flights:
+        yield
+    _flights._FLIGHTS |= flights
+
+
+def a_sum_may_reach_a_rank_that_has_dropped_its_optimizer():
+    """Open MPI hands a freed communicator's messages to the next one, and crashes."""
+    with patch.object(_overlap, "_BUCKET", 30):
+        model, optimizer = build()
+        loops.run(model, optimizer, STEPS[:2], shard)
+    if RANK == 0:
+        del optimizer
+        gc.collect()
+    COMM.Barrier()
+    if RANK:
+        shard(model, loops.batch(2).to(DEVICE))
+        time.sleep(0.05)
+    COMM.Barrier()
+    assert all(MPI.COMM_SELF.Dup().size == 1 for _ in range(50))
+
+
 def transport_of_a_run():
     model, optimizer = build(recipe="natural")
     loops.run(model, optimizer, STEPS[:4], shard)
@@ -527,7 +550,7 @@ def a_group_opens_no_store_and_leaves_torch_s_own_alone():
         return {c.laddr for c in psutil.Process().net_connections() if c.status == "LISTEN"}
 
     before, environment = listeners(), dict(os.environ)
-    with patch.object(_own_group, "_GROUPS", []) as groups:
+    with new_flights():
         assert transport_of_a_run() == "Gloo"
         assert [address.ip for address in listeners() - before] == ["127.0.0.1"]  # Gloo's own.
         assert not dist.is_initialized()
@@ -540,7 +563,6 @@ def a_group_opens_no_store_and_leaves_torch_s_own_alone():
         assert (ones, dist.get_pg_count()) == (SIZE, 1)
         dist.destroy_process_group()
         assert_matches(loops.run(model, optimizer, STEPS[1:3], shard), alone(steps=STEPS[:3]))
-    _own_group._GROUPS += groups
 
 
 def a_group_is_used_again_once_all_ranks_have_left_it():
@@ -549,7 +571,7 @@ def a_group_is_used_again_once_all_ranks_have_left_it():
         loops.run(model, optimizer, STEPS[:1], shard)
         return optimizer, optimizer._engine.group._overlap._flight._group
 
-    with patch.object(_own_group, "_GROUPS", []) as groups:
+    with new_flights():
         kept, first = stepped()
         kept = kept if RANK == 1 else None
         gc.collect()
@@ -557,7 +579,6 @@ def a_group_is_used_again_once_all_ranks_have_left_it():
         del kept
         gc.collect()
         assert stepped()[1] is first is not second[1]
-    _own_group._GROUPS += groups
 
 
 def all_ranks_fall_back_together():
@@ -570,7 +591,7 @@ def all_ranks_fall_back_together():
         (lambda *_: threading.Event().wait(), 0.2, "no connection after 0.2 s"),
     ]:
         changes = {"_new_backend": fault if RANK == 1 else start, "_START_SECONDS": seconds}
-        with patch.multiple(_own_group, _GROUPS=[], **changes), pytest.warns(match=message):
+        with new_flights(), patch.multiple(_own_group, **changes), pytest.warns(match=message):
             assert transport_of_a_run() == "MPI (Gloo did not start)"
     with patch.dict(os.environ, KFAC_GRU_TRANSPORT="mpi" if RANK == 1 else "gloo"):
         assert transport_of_a_run() == "MPI (KFAC_GRU_TRANSPORT differs between ranks)"

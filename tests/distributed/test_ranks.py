@@ -45,6 +45,7 @@ MPI_ONLY = [
     "mpi_s_own_word_on_cuda_is_not_taken",
     "mirrors_and_chunks",
     "sums_that_begin_during_backward",
+    "a_sum_may_reach_a_rank_that_has_dropped_its_optimizer",
     "batch_norm_is_as_under_ddp",
 ]
 #: Under MPI, with Gloo in NCCL's place: at any size, and at two ranks.
