@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
-from workload import DEVICE, Run, in_turns
+from workload import DEVICE, Run, step_seconds
 
 from kfac_gru.nn import GRU, GRUConfig
 
@@ -41,8 +41,8 @@ def normalized(kind: str, length: int, batch: int, hidden: int) -> Run:
 
 
 def ratio(first: Run, second: Run, steps: int) -> float:
-    in_turns([first, second], 1)
-    one, other = in_turns([first, second], steps, turn=1)
+    step_seconds([first, second], 1)
+    one, other = step_seconds([first, second], steps, turn=1)
     return one / other
 
 

@@ -5,7 +5,7 @@ import os
 from typing import Any
 
 from mpi4py import MPI
-from workload import Run, Shape
+from workload import Run, Shape, step_seconds
 
 from kfac_gru.distributed import local_device
 
@@ -38,9 +38,9 @@ os.environ["KFAC_GRU_TRANSPORT"] = "mpi"  # What NCCL carries would not be count
 shape = Shape(length=16, batch=8, hidden=args.hidden, layers=args.layers)
 run = Run.on_text(shape, "kfac", local_device(comm), comm=comm, placement=args.placement)
 steps, Counting.bytes = run.skip_start(), 0
-seconds = run.seconds(steps)
+(seconds,) = step_seconds([run], steps)
 gradients = sum(parameter.nbytes for parameter in run.model.parameters())
 if comm.rank == 0:
-    print(f"{comm.size} ranks, means over {steps} steps: {seconds / steps * 1e3:.1f} ms")
+    print(f"{comm.size} ranks, means over {steps} steps: {seconds * 1e3:.1f} ms")
     sent = Counting.bytes // steps
     print(f"  {sent:,} bytes, {sent / gradients:.3f} of the gradient's")

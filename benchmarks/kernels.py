@@ -2,7 +2,6 @@
 
 import argparse
 import copy
-import time
 from statistics import geometric_mean, median
 from types import SimpleNamespace
 from typing import Any
@@ -11,7 +10,7 @@ import torch
 from tabulate import tabulate
 from torch import nn
 from torch.nn.utils.rnn import pack_padded_sequence
-from workload import in_turns
+from workload import step_seconds
 
 from kfac_gru import fuse
 
@@ -37,18 +36,16 @@ def measure(kind: type, shape: tuple[Any, ...], rounds: int) -> tuple[float, ...
     dy = torch.randn(rows, 2 * hidden) if packed else torch.randn(length, batch, hidden)
 
     def timed(layer: nn.Module) -> Any:
-        def seconds(calls: int) -> float:
-            start = time.perf_counter()
+        def train(calls: int) -> None:
             for _ in range(calls):
                 y = layer(pack_padded_sequence(x, lengths))[0].data if packed else layer(x)[0]
                 torch.autograd.grad(y, [x, *layer.parameters()], dy)
-            return time.perf_counter() - start
 
-        return SimpleNamespace(seconds=seconds)
+        return SimpleNamespace(train=train)
 
     stock = kind(inputs, hidden, **options)
     both = [timed(fuse(copy.deepcopy(stock))), timed(stock)]
-    _, *times = (in_turns(both, 1) for _ in range(rounds + 1))  # The first round warms up.
+    _, *times = (step_seconds(both, 1) for _ in range(rounds + 1))  # The first round warms up.
     ours, theirs = map(median, zip(*times, strict=True))
     work = 6 * rows * sum(p.numel() for p in stock.parameters() if p.dim() == 2)
     return ours * 1e3, theirs / ours, work / ours / 1e9

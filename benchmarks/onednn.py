@@ -9,8 +9,7 @@ reordering the weights and their gradients, since an optimizer changes them at e
 nothing for Python or autograd. It is a process of its own, because oneDNN may need a newer C++
 library than the one that torch has loaded.
 
-All run on one thread and are timed in CPU seconds, so that other work on the machine counts
-little. A figure is the median over rounds of the ratio within a round, but the peak is that
+All run on one thread, in short turns. A figure is the median over rounds of the ratio within a round, but the peak is that
 of the best round. A dash means that oneDNN does not have that type on this processor.
 """
 
@@ -20,7 +19,6 @@ import math
 import os
 import subprocess
 import tempfile
-import time
 from pathlib import Path
 from statistics import geometric_mean, median
 from typing import Any
@@ -28,7 +26,7 @@ from typing import Any
 import torch
 from tabulate import tabulate
 from torch import nn
-from workload import in_turns
+from workload import step_seconds
 
 from kfac_gru import fuse
 
@@ -62,9 +60,10 @@ class Peer:
         self.process = subprocess.Popen([program, *map(str, arguments)], env=alone, **pipes)
         self.work = float(self.process.stdout.readline())
 
-    def seconds(self, calls: int) -> float:
+    def train(self, calls: int) -> None:
         print(calls, file=self.process.stdin, flush=True)
-        return float(self.process.stdout.readline()) if self.work else math.nan
+        if self.work:
+            self.process.stdout.readline()
 
 
 class Ours:
@@ -75,12 +74,10 @@ class Ours:
         with torch.autocast("cpu", enabled=autocast):
             self.dy = torch.randn_like(self.layer(x)[0])
 
-    def seconds(self, calls: int) -> float:
+    def train(self, calls: int) -> None:
         with torch.autocast("cpu", enabled=self.autocast):
-            start = time.process_time()
             for _ in range(calls):
                 torch.autograd.grad(self.layer(self.leaves[0])[0], self.leaves, self.dy)
-            return time.process_time() - start
 
 
 def measure(program: Path, cell: str, shape: tuple[int, ...], rounds: int) -> list[float]:
@@ -92,7 +89,8 @@ def measure(program: Path, cell: str, shape: tuple[int, ...], rounds: int) -> li
     peak, work = Peer(program, "peak"), peers[0].work
     calls, table, fastest = math.ceil(TURN / work), [], 0.0
     for _ in range(rounds + 1):
-        own, *others, burst = in_turns([ours, *peers, *narrow, peak], calls, calls)
+        own, *others, burst = step_seconds([ours, *peers, *narrow, peak], calls, calls)
+        others[1] *= 1 if peers[1].work else math.nan  # This CPU has no bfloat16.
         table.append([own * 1e3, *(other / own for other in others), work / own])
         fastest = max(fastest, peak.work / burst)
     for peer in (*peers, peak):

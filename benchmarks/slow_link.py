@@ -27,7 +27,7 @@ from kfac_gru.compare._traffic import measure_ranks
 from kfac_gru.compare._train import Conditions
 from kfac_gru.distributed import _overlap
 
-from .workload import Run, Shape, in_turns
+from .workload import Run, Shape, step_seconds
 
 SPACES, NETWORK = ("kfac-rank0", "kfac-rank1"), "10.99.0"
 
@@ -65,7 +65,7 @@ def root_seconds(run: Run) -> float:
     logger.setLevel(logging.INFO)
     logger.addHandler(handler)
     while len(handler.buffer) < 2:
-        run.seconds(1)
+        run.train(1)
     logger.removeHandler(handler)
     (first, _, before), (last, _, after) = (record.args for record in handler.buffer)
     return (after - before) / (last - first)
@@ -82,9 +82,9 @@ def overheads(shape: Shape, comm: Any, show: Any) -> None:
     runs["K-FAC under MPI"] = Run.on_text(shape, "kfac", comm=comm)
     with patch.object(_overlap, "cut", lambda parameters: [parameters]):
         runs["The same with no overlap"] = Run.on_text(shape, "kfac", comm=comm)
-        runs["The same with no overlap"].seconds(1)
+        runs["The same with no overlap"].train(1)
     steps = max(run.skip_start() for run in runs.values())
-    seconds = in_turns([*runs.values()], steps, turn=6, between=comm.Barrier)
+    seconds = step_seconds([*runs.values()], steps, turn=6, between=comm.Barrier)
     for name, mean in zip(runs, seconds, strict=True):
         if "alone" in name:
             alone = mean

@@ -2,7 +2,7 @@
 
 import argparse
 
-from workload import DEVICE, Run, Shape, in_turns, peak_bytes, steady_seconds
+from workload import DEVICE, Run, Shape, peak_bytes, steady_seconds, step_seconds
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
@@ -19,11 +19,11 @@ if __name__ == "__main__":
         shape, parts = Shape(*map(int, text.split(",")), is_lstm=args.lstm), []
         if args.cycles:
             for kind in ("kfac", *args.peers) if args.first else ():  # Load libraries and kernels.
-                Run.on_text(Shape(2, 2, 2, is_lstm=args.lstm), kind).seconds(3)
+                Run.on_text(Shape(2, 2, 2, is_lstm=args.lstm), kind).train(3)
             runs = [Run.on_text(shape, "kfac", capture=args.capture)]
             runs += [Run.on_text(shape, peer) for peer in args.peers]
             ours, *peers = (
-                in_turns(runs, args.first) if args.first else steady_seconds(runs, args.cycles)
+                step_seconds(runs, args.first) if args.first else steady_seconds(runs, args.cycles)
             )
             parts.append(f"step {ours * 1e3:.2f} ms")
             parts += [

@@ -1,9 +1,9 @@
 """The model and the step that the benchmarks time."""
 
-import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
+from functools import partial
 from multiprocessing import get_context
 from pathlib import Path
 from typing import Any
@@ -12,10 +12,11 @@ import torch
 from torch import Tensor, nn
 
 from kfac_gru import KFAC, Recipe, fuse
+from kfac_gru.compare import in_turns
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 #: The default recipe's steps between statistics, once its ramp has ended.
-TURN = int(Recipe()._at("factor_interval", 10**9))
+TURN = int(Recipe.factor_interval(10**9))
 
 
 @dataclass(frozen=True)
@@ -38,12 +39,6 @@ class Model(nn.Module):
     def forward(self, words: Tensor) -> Tensor:
         logits = self.head(self.gru(self.embed(words[:-1]))[0])
         return nn.functional.cross_entropy(logits.flatten(0, 1), words[1:].flatten())
-
-
-def now(device: torch.device = DEVICE) -> float:
-    if device.type == "cuda":
-        torch.cuda.synchronize(device)
-    return time.perf_counter()
 
 
 class Run:
@@ -70,14 +65,11 @@ class Run:
 
         return cls(Model(shape).to(device), loss, kind, **settings)
 
-    def seconds(self, steps: int) -> float:
-        """Train, and return the time it took with the device synchronized."""
-        start = now(self.device)
+    def train(self, steps: int) -> None:
         for _ in range(steps):
             self.loss(self.model).backward()
             self.optimizer.step()
             self.optimizer.zero_grad()
-        return now(self.device) - start
 
     def skip_start(self) -> int:
         """Move K-FAC's clock past its ramps, and return the steps from then to its next roots."""
@@ -85,25 +77,28 @@ class Run:
         if "kfac" in group:
             group["kfac"] = group["kfac"] | {"step": 1000}
             self.optimizer.load_state_dict(self.optimizer.state_dict())
-        self.seconds(2)
+        self.train(2)
         return self.optimizer.param_groups[0].get("kfac", {}).get("next_roots", 1000) - 1000
 
 
-def in_turns(
-    runs: Sequence[Run], steps: int, turn: int = TURN, between: Callable[[], object] = tuple
+def step_seconds(
+    runs: Sequence[Any], steps: int, turn: int = TURN, between: Callable[[], object] = tuple
 ) -> list[float]:
-    """Return each run's mean step time, from short turns so that drift slows all alike."""
-    totals = [0.0] * len(runs)
-    for done in range(0, steps, turn):
-        for index, run in enumerate(runs):
-            between()
-            totals[index] += run.seconds(min(turn, steps - done))
-    return [total / steps for total in totals]
+    """Return the mean time of a step of each run's ``train``, from short turns."""
+
+    def wait() -> None:
+        if DEVICE.type == "cuda":
+            torch.cuda.synchronize()
+        between()
+
+    contenders = [lambda count, run=run: [partial(run.train, count)] for run in runs]
+    turns = (min(turn, steps - done) for done in range(0, steps, turn))
+    return [sum(own) / steps for own in in_turns(contenders, turns, wait)]
 
 
 def steady_seconds(runs: Sequence[Run], cycles: int) -> list[float]:
     """Return the mean step times over whole cycles between K-FAC's roots."""
-    return in_turns(runs, cycles * max(run.skip_start() for run in runs))
+    return step_seconds(runs, cycles * max(run.skip_start() for run in runs))
 
 
 def _peak_here(shape: Shape, kind: str) -> int:
@@ -114,9 +109,9 @@ def _peak_here(shape: Shape, kind: str) -> int:
         return 1024 * int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0])
 
     for loaded in ("kfac", "stock"):  # Libraries load before the baseline is taken.
-        Run.on_text(Shape(2, 2, 2), loaded).seconds(1)
+        Run.on_text(Shape(2, 2, 2), loaded).train(1)
     before = peak()
-    Run.on_text(shape, kind).seconds(3)  # K-FAC's first steps all take statistics and roots.
+    Run.on_text(shape, kind).train(3)  # K-FAC's first steps all take statistics and roots.
     return peak() - before
 
 

@@ -30,6 +30,7 @@ struct Constants {  // `_constants.py` explains each.
   double NEGLIGIBLE;
   double ADAM_EPSILON;
   double BASE_RATE;
+  double LOOKAHEAD;
 };
 
 template <class T>
@@ -61,6 +62,8 @@ struct Control {  // What the stages pass on for one gate.
   double lasting;  // The old momentum's share in the new one.
   double rms;
   double size;
+  double retained;  // The part of their past that rows keep.
+  double schedule;  // The rate over the default one, and 1 at most.
   double decay;
   double stretch;
   double row_unit;  // One over a row's usual square.
@@ -81,13 +84,18 @@ struct Part {  // A block with its state, or a parameter that has no block.
   // For each entry.
   T* momentum;
   T* previous;
+  T* average;
+  T* anchor;  // Null, unless the part is a table.
   T* bias_momentum;
   T* bias_previous;
+  T* bias_average;
   T* square;  // Null, unless the part follows Adam.
 
   // For each row.
   T* row_square;
   T* row_steps;
+  T* row_age;
+  T* row_visits;
 
   // For each gate.
   T* steps;
@@ -96,7 +104,6 @@ struct Part {  // A block with its state, or a parameter that has no block.
   T* direction_square;
   T* entries;
   T* warmup;
-  T* age;
   T* inertia;
   const T* gain;
   const T* decay;

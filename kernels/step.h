@@ -21,6 +21,10 @@ enum RowKind { kIdle, kMixed, kFree };
 FUNCTION double smaller(double a, double b) { return a < b ? a : b; }
 FUNCTION double larger(double a, double b) { return a > b ? a : b; }
 
+FUNCTION double faded(double share, double steps) {
+  return steps == 0 ? 1 : steps == 1 ? 1 - share : pow(1 - share, steps);
+}
+
 template <class T>
 FUNCTION double rate_of(const Input<T>& input) {
   return input.rate_at ? *input.rate_at : input.rate;
@@ -51,7 +55,7 @@ template <class T>
 struct Span {
   const Input<T>* input;
   index_t count, column;
-  T *weight, *momentum, *previous, *square;
+  T *weight, *momentum, *previous, *average, *anchor, *square;
   const T *grad, *scales;
 };
 
@@ -74,6 +78,11 @@ struct Piece {
   FUNCTION index_t in_work(index_t row) const { return gate * part.gate_stride + row * width(part); }
   FUNCTION unsigned char& kind(index_t row) const { return part.row_kind[in_gradient(row)]; }
 
+  // The steps since the row last had a gradient.
+  FUNCTION double gap(index_t row) const {
+    return larger(1, part.steps[gate] - part.row_steps[in_weight(row)]);
+  }
+
   // Calls `body` with the row's spans that have a gradient.
   template <class Body>
   FUNCTION void spans(index_t row, const Body& body) const {
@@ -82,12 +91,13 @@ struct Piece {
     const Input<T>*const weight = part.weight, *const bias = part.bias;
     if (weight->grad)
       body(Span<T>{weight, part.columns, 0, weight->weight + start, part.momentum + start,
-                   from(part.previous, start), from(part.square, start),
-                   weight->grad + in_gradient(row) * part.columns, from(part.scales, left)});
+                   from(part.previous, start), part.average + start, from(part.anchor, start),
+                   from(part.square, start), weight->grad + in_gradient(row) * part.columns,
+                   from(part.scales, left)});
     if (bias && bias->grad)
       body(Span<T>{bias, 1, part.columns, bias->weight + own, part.bias_momentum + own,
-                   part.bias_previous + own, nullptr, bias->grad + own,
-                   part.scales + left + part.columns});
+                   part.bias_previous + own, part.bias_average + own, nullptr, nullptr,
+                   bias->grad + own, part.scales + left + part.columns});
   }
 };
 
@@ -134,6 +144,10 @@ FUNCTION Sums gate_total(const Part<T>& part, index_t gate) {
   return sums;
 }
 
+FUNCTION double share_of(double count, const Constants& c) {
+  return larger(c.FORGETTING / (count + c.FORGETTING - 1), 1 / c.HORIZON);
+}
+
 template <class T>
 FUNCTION void follow(T& average, double value, double share) {
   average = T(average > 0 ? (1 - share) * average + share * value : value);
@@ -152,7 +166,7 @@ FUNCTION void settle(const Part<T>& part, const Constants& c, index_t gate) {
   const double steps = part.steps[gate] += 1;
   const double kept = usual > 0 ? smaller(square, ratio * usual) : square;
   control.moves = 1, control.clip = sqrt(kept / square);
-  control.share = larger(c.FORGETTING / (steps + c.FORGETTING - 1), 1 / c.HORIZON);
+  control.share = share_of(steps, c);
   follow(part.gradient_square[gate], kept, control.share);
   if (!part.square) follow(part.entries[gate], sums.entries, control.share);
   const double entries = part.square ? double(row_count(part) * part.columns) : part.entries[gate];
@@ -161,17 +175,20 @@ FUNCTION void settle(const Part<T>& part, const Constants& c, index_t gate) {
 
   const double lengths = sqrt(square) * sqrt(sums.mean_square);
   const double cosine = lengths > 0 ? sums.agreement / lengths : 0, agreement = larger(0, cosine);
-  const double rate = rate_of(*part.weight), boldness = smaller(1, rate / c.BASE_RATE);
-  T &warmup = part.warmup[gate], &age = part.age[gate], &inertia = part.inertia[gate];
+  const double rate = rate_of(*part.weight), beta = part.weight->momentum;
+  T &warmup = part.warmup[gate], &inertia = part.inertia[gate];
   warmup = T(smaller(1, warmup + agreement * agreement + 1 / c.HORIZON));
-  age += T(boldness * boldness * part.aging);
   inertia = T(smaller(larger(0, inertia - (cosine + c.OVERSHOOT) / c.PATIENCE), -log(c.NEGLIGIBLE)));
-  const double slack = exp(double(inertia));
-  control.size = warmup / sqrt(1.0 + age) * smaller(1, c.PATIENCE / slack);
-  control.fresh = larger((1 - part.weight->momentum) / smaller(slack, c.PATIENCE), 1 / steps);
-  control.lasting = square < c.NEGLIGIBLE * c.NEGLIGIBLE * part.gradient_square[gate] ? 0 : 1 - control.fresh;
-  const double size = rate * control.size;
-  control.decay = c.DECAY * part.shrinkage * part.decay[gate] * size * size;
+  const double slack = exp(double(inertia)), restraint = smaller(1, c.PATIENCE / slack);
+  const double fresh = larger((1 - beta) / smaller(slack, c.PATIENCE), 1 / steps);
+  const double steady = smaller(1, sums.mean_square / part.gradient_square[gate]);
+  const bool vanished = square < c.NEGLIGIBLE * c.NEGLIGIBLE * part.gradient_square[gate];
+  control.fresh = fresh, control.lasting = vanished ? 0 : 1 - fresh;
+  control.retained = 1 - fresh * larger(0, steady - fresh);
+  control.schedule = smaller(1, rate / c.BASE_RATE);
+  control.size = restraint * larger(warmup * part.gain[gate], 1 / (steps * sqrt(1 - beta)));
+  const double walk = rate * warmup * restraint;
+  control.decay = c.DECAY * part.shrinkage * part.decay[gate] * walk * walk * (1 - agreement * agreement);
 }
 
 template <class T>
@@ -179,8 +196,7 @@ FUNCTION void look_ahead(const Part<T>& part, const Constants& c, Item item) {
   if (part.square) return;
   const Piece<T> piece(part, item);
   const Control control = part.control[item.gate];
-  const T clip = T(control.clip), fresh = T(control.fresh), lasting = T(control.lasting);
-  const T stale = T(c.NEGLIGIBLE * control.rms);
+  const T clip = T(control.clip), stale = T(c.NEGLIGIBLE * control.rms);
   const bool whole = part.weight->grad && (!part.bias || part.bias->grad);
   const Lanes<T> zero{}, one = zero + 1;
   Lanes<T> square{};
@@ -190,6 +206,8 @@ FUNCTION void look_ahead(const Part<T>& part, const Constants& c, Item item) {
     if (idle || !whole) each<T>(width(part), [&](auto at) { at.put(plain, zero); });
     converge();
     if (idle) continue;
+    const double left = faded(control.fresh, piece.gap(row) - 1);
+    const T fresh = T(1 - (1 - control.fresh) * left), lasting = T(control.lasting * left);
     Lanes<T> free{};
     piece.spans(row, [&](const Span<T>& s) {
       each<T>(s.count, [&](auto at) {
@@ -248,26 +266,57 @@ FUNCTION void apply_adam(const Span<T>& s, const Part<T>& part, const Constants&
   const T share = T(1 / c.HORIZON / (1 - pow(1 - 1 / c.HORIZON, steps)));
   const T clip = T(control.clip), epsilon = T(c.ADAM_EPSILON * control.rms), stale = T(c.NEGLIGIBLE);
   const T size = T(rate * part.rate_factor), kept = T(1 - rate * s.input->weight_decay);
+  const T recent = s.input->named ? 1 : T(control.share);
   const Lanes<T> zero{};
   each<T>(s.count, [&](auto at) {
     const Lanes<T> g = clip * at(s.grad), w = at(s.weight);
     const Lanes<T> v = (1 - share) * at(s.square) + share * g * g, spread = root(v) + epsilon;
     const Lanes<T> blend = (1 - fresh) * at(s.momentum) + fresh * g;
     const Lanes<T> m = g != 0 ? blend : w == 0 ? zero : absolute(blend) < stale * spread ? zero : blend;
-    at.put(s.momentum, m), at.put(s.square, v), at.put(s.weight, kept * w - size * m / spread);
+    at.put(s.momentum, m), at.put(s.square, v);
+    const Lanes<T> moved = kept * w - size * m / spread, mean = at(s.average) == 0 ? w : at(s.average);
+    at.put(s.weight, moved), at.put(s.average, mean + recent * (moved - mean));
   });
+}
+
+// What a step does to one row of a block.
+struct Row {
+  double size, stretch, fresh, decay, anchored, recent, onward;
+};
+
+// Advances the row's own state.
+template <class T>
+FUNCTION Row advance(const Piece<T>& piece, const Control& control, const Constants& c, index_t row) {
+  const Part<T>& part = piece.part;
+  const index_t own = piece.in_weight(row);
+  const double gap = piece.gap(row), left = faded(control.fresh, gap - 1);
+  const double latest = part.row_sums[piece.in_gradient(row)] * control.row_unit;
+  const T square = T(faded(control.share, gap) * part.row_square[own] + control.share * latest);
+  const T age = T(control.retained * part.row_age[own] + control.schedule * control.schedule * part.aging);
+  const T visits = T(control.retained * part.row_visits[own] + 1), damped = square + T(c.ROW_DAMPING);
+  converge();
+  if (LEADER) {
+    part.row_steps[own] = part.steps[piece.gate], part.row_square[own] = square;
+    part.row_age[own] = age, part.row_visits[own] = visits;
+  }
+  Row found;
+  found.size = part.rate_factor * control.size / (control.rms * sqrt(1 + age));
+  found.stretch = control.stretch * (part.row_power == 0.5 ? 1 / sqrt(damped) : pow(damped, T(-part.row_power)));
+  if (gap > 1) found.stretch *= left + (1 - left) / sqrt(1 - part.weight->momentum);
+  found.fresh = 1 - (1 - control.fresh) * left;
+  found.decay = control.decay * smaller(gap, c.HORIZON) / (1 + age), found.anchored = 1 - 1 / gap;
+  found.recent = share_of(visits, c), found.onward = c.LOOKAHEAD * control.schedule * found.recent / gap;
+  return found;
 }
 
 template <class T>
 FUNCTION void apply(const Part<T>& part, const Constants& c, Item item) {
   const Piece<T> piece(part, item);
   const Control control = part.control[item.gate];
-  const T clip = T(control.clip), fresh = T(control.fresh), steps = part.steps[item.gate];
   const bool is_block = control.moves && !part.square;
-  const double unit = is_block ? part.rate_factor * part.gain[item.gate] * control.size / control.rms : 0;
   const Lanes<T> zero{}, one = zero + 1;
-  const T usual = T(sqrt(double(width(part)))), most_boost = T(sqrt(c.HORIZON));
-  Lanes<T> large{};  // With no large input, the units are the scales, and all decay is alike.
+  const T clip = T(control.clip), usual = T(sqrt(double(width(part)))), most_boost = T(sqrt(c.HORIZON));
+  Lanes<T> large{};  // With no large input, all units are 1, and all decay is alike.
   if (is_block)
     each<T>(width(part), [&](auto at) {
       const Lanes<T> scale = at(part.scales + item.gate * width(part));
@@ -276,46 +325,39 @@ FUNCTION void apply(const Part<T>& part, const Constants& c, Item item) {
   const bool alike = total(large) == 0;
   for (index_t row = piece.first; row < piece.end; row++) {
     const bool idle = !control.moves || piece.kind(row) == kIdle;
-    double decay = control.decay;
-    T stretch = T(control.stretch);
-    if (is_block && !idle) {
-      T &last = part.row_steps[piece.in_weight(row)], &average = part.row_square[piece.in_weight(row)];
-      const double gap = steps - last, share = control.share;
-      const double own = part.row_sums[piece.in_gradient(row)] * control.row_unit;
-      const T square = T((gap == 1 ? 1 - share : pow(1 - share, gap)) * average + share * own);
-      const T damped = square + T(c.ROW_DAMPING);
-      stretch *= part.row_power == 0.5 ? 1 / sqrt(damped) : pow(damped, T(-part.row_power));
-      decay *= smaller(gap, c.HORIZON);
-      converge();
-      if (LEADER) last = steps, average = square;
-    }
+    const Row own = is_block && !idle ? advance(piece, control, c, row) : Row{};
     piece.spans(row, [&](const Span<T>& s) {
       const double rate = rate_of(*s.input);
-      const T kept = T(1 - rate * s.input->weight_decay), size = T(rate * unit);
+      const T kept = T(1 - rate * s.input->weight_decay), size = T(rate * own.size);
       if (idle) {
         if (kept != 1) each<T>(s.count, [&](auto at) { at.put(s.weight, kept * at(s.weight)); });
         return;
       }
       if (s.square) return apply_adam(s, part, c);
-      const T shrink = s.column ? 0 : T(decay), shrunk = kept / (1 + shrink), along = size * stretch;
+      const T decay = s.column ? 0 : T(own.decay), shrunk = decay / (1 + decay), fresh = T(own.fresh);
+      const T along = size * T(own.stretch), recent = T(own.recent), onward = T(own.onward);
       const T* const whitened = part.whitened + piece.in_work(row) + s.column;
-      if (alike && piece.kind(row) == kFree) {
-        each<T>(s.count, [&](auto at) {
-          const Lanes<T> w = at(s.weight);
-          at.put(s.previous, w), at.put(s.weight, shrunk * w - along * at(whitened) * at(s.scales));
-        });
-        return;
-      }
+      const bool is_plain = alike && piece.kind(row) == kFree;
       each<T>(s.count, [&](auto at) {
-        const Lanes<T> w = at(s.weight), m = at(s.momentum), scale = at(s.scales);
-        const Lanes<T> own = usual * absolute(w), least = own < one ? own : one;
-        const Lanes<T> units = scale > least ? scale : least;
-        const Lanes<T> ahead = scale * (m + fresh * (clip * at(s.grad) - m));
-        const Lanes<T> held = kept * w - size * units * ahead;
-        const Lanes<T> most = most_boost * scale, boosted = units < most ? units : most;
-        const Lanes<T> decayed = alike ? shrunk * w : kept * w / (1 + shrink * boosted / scale);
-        const Lanes<T> free = decayed - along * units * at(whitened);
-        at.put(s.weight, w == at(s.previous) ? held : m == 0 ? held : free), at.put(s.previous, w);
+        const Lanes<T> w = at(s.weight), mean = at(s.average) == 0 ? w : at(s.average);
+        Lanes<T> excess = w, moved = kept * w + onward * (w - mean), counted;
+        if (s.anchor) {
+          const Lanes<T> anchor = at(s.anchor) == 0 ? w : at(s.anchor);
+          at.put(s.anchor, anchor), excess -= T(own.anchored) * anchor;
+        }
+        if (is_plain) {
+          counted = moved -= shrunk * excess + along * at(whitened);
+        } else {
+          const Lanes<T> m = at(s.momentum), scale = at(s.scales), down = scale < one ? scale : one;
+          const Lanes<T> grown = usual * absolute(w), least = grown < one ? grown : one;
+          const Lanes<T> units = down > least ? down : least, most = most_boost * down;
+          const Lanes<T> held = kept * w - size * units * scale * (m + fresh * (clip * at(s.grad) - m));
+          const Lanes<T> pull = decay * (units < most ? units : most) / down;
+          const Lanes<T> free = moved - pull / (1 + pull) * excess - along * units * at(whitened);
+          moved = w == at(s.previous) ? held : m == 0 ? held : free;
+          counted = w == at(s.previous) ? w : moved;
+        }
+        at.put(s.previous, w), at.put(s.weight, moved), at.put(s.average, mean + recent * (counted - mean));
       });
     });
   }

@@ -120,8 +120,7 @@ class SharedMethods:
                 Their gradients measure the noise, and give ``critical_batches``. Under DDP, take
                 them from the wrapper's ``module``.
         """
-        betas = {p: g.get("momentum", 0.0) for g in self.param_groups for p in g["params"]}
-        return diagnostics.collect(self._engine, self.state, betas, losses)
+        return diagnostics.collect(self._engine, self.state, losses)
 
     def average_gradients(self, weight: float = 1.0) -> None:
         """Average the gradients over MPI ranks now, rather than in ``step()``. Collective.

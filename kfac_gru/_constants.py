@@ -13,14 +13,14 @@ HEAD_REACH = 4.0
 #: The gradient of fewer rows is noisier, and gets smaller steps.
 ENOUGH_ROWS = 16384
 TRUST_POWER = 0.375
-#: Noise that later layers amplify counts for more, but at most so many times.
-MOST_AMPLIFIED = 4.0
+#: Until a new model has seen so many rows, it is damped more and takes shorter steps.
+EARLY_ROWS = 2**20
 #: Added to each input's mean square. Without it, a model that shrinks a layer's inputs to escape
 #: the noise of its steps would only get larger steps.
 LEAST_SQUARE = 0.3
 
 # Fitted: momentum, normalization and decay.
-#: A running square remembers one in so many of the steps so far: early gradients are large.
+#: A running mean, of squares or of weights, remembers one in so many of the steps so far.
 FORGETTING = 6.0
 #: Noise gives gradient and momentum a cosine near -0.1, and overshooting one near -0.7.
 OVERSHOOT = 0.35
@@ -30,6 +30,8 @@ PATIENCE = 20.0
 ROW_DAMPING = 0.05
 #: Weights decay by this times the square of the step, as fast as a random walk would grow them.
 DECAY = 10000.0
+#: The part of the weights' mean step that is added to each step.
+LOOKAHEAD = 0.4
 
 # Fitted: the factors.
 #: The root of an eigenvalue ``λ`` is that of ``λ (1 + λ / KNEE)``.

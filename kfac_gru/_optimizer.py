@@ -20,6 +20,7 @@ from ._recipe import Recipe, Schedule, resolve
 from ._step.engine import Engine
 from ._step.ranks import Ranks
 from ._update import rule_of
+from ._update.swap import swap_averages
 
 _ADAMS_RATE = 0.001
 
@@ -146,6 +147,11 @@ class KFAC(SharedMethods, Optimizer):
                 loss = closure()
         self._adam_keys.reconcile(self.param_groups)
         engine = self._pull_for_step()
+        if self._store.averaged:
+            raise RuntimeError(
+                "the model holds the averaged weights of optimizer.eval(): call optimizer.train() "
+                "before the forward pass of a training step"
+            )
         if in_graph_capture() and not (self._capturable and engine.workspace):
             raise RuntimeError(
                 "to capture a step in a CUDA graph, write KFAC(model, capturable=True) and take "
@@ -163,6 +169,27 @@ class KFAC(SharedMethods, Optimizer):
         finally:
             self._push_after_step()
         return loss
+
+    def eval(self) -> None:
+        """Put the running mean of the weights into the model, to validate or to save it.
+
+        With no scheduler, that is a better model than the last weights. Call :meth:`train` before
+        the next forward pass that you train on. Buffers stay as they are. The textbook rule keeps
+        no mean, and leaves the weights alone.
+        """
+        self._use_averages(True)
+
+    def train(self) -> None:
+        """Undo :meth:`eval` bit for bit, if that has been called."""
+        self._use_averages(False)
+
+    def _use_averages(self, wanted: bool) -> None:
+        engine, store = self._engine, self._store
+        if self.param_groups[0].get("kfac", {}).get("averaged", store.averaged) != wanted:
+            store.pull(self.state, self.param_groups)
+            swap_averages(engine.plan.parameters[:: 1 if wanted else -1], engine.blocks, self.state)
+            store.averaged = wanted
+            store.push(self.state, self.param_groups)
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         """Clear the gradients, and any statistics that came with them."""
@@ -225,8 +252,9 @@ def _model_and_parameters(first: Any, params: ParamsT | None) -> tuple[nn.Module
 @cache
 def _notice_low_rate() -> None:
     logging.getLogger("kfac_gru").warning(
-        "KFAC was given a rate of %g or less, as is usual for Adam. Its own default is %g, which "
-        "trains several times as fast from scratch: set that as the framework's learning rate",
+        "KFAC was given a rate of %g or less, as is usual for Adam. Its own default is %g. Try "
+        "both: the default is usually faster from scratch, and the lower rate can end better on "
+        "little data or from pretrained weights",
         _ADAMS_RATE,
         Recipe.lr,
     )

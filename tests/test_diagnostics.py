@@ -86,10 +86,26 @@ def test_the_noise_is_that_of_a_known_distribution(spread):
         optimizer.step()
     measured = optimizer.diagnostics(loss() for _ in range(16))
     assert measured["critical_batches"] == pytest.approx(spread**2, rel=0.15)
-    for numbers in (measured, optimizer.diagnostics()):
-        assert numbers["noise/model"] == pytest.approx(spread**2 / (1 + spread**2), abs=0.03)
+    share = spread**2 / (1 + spread**2)
+    assert measured["noise/model"] == pytest.approx(share, abs=0.03)
+    # Momentum averages most of it away.
+    assert optimizer.diagnostics()["noise/model"] == pytest.approx(0.86 * share, abs=0.03)
     with pytest.raises(ValueError, match="two or more batches, got 1"):
         optimizer.diagnostics([loss()])
+
+
+def test_the_noise_tells_apart_runs_that_have_all_levelled_off():
+    def noise(rate):
+        torch.manual_seed(0)
+        optimizer = KFAC(model := nn.Linear(20, 20), rate)
+        for x, y in torch.randn(300, 2, 64, 20):
+            optimizer.zero_grad()
+            nn.functional.mse_loss(model(x), y).backward()
+            optimizer.step()
+        return optimizer.diagnostics()["noise/model"]
+
+    calm, usual, wild = map(noise, (0.002, 0.01, 0.1))
+    assert calm + 0.01 < usual < wild - 0.01 < 0.99
 
 
 class Restless(loops.Model):

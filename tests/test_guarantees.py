@@ -77,6 +77,9 @@ def test_it_settles_where_the_mean_gradient_is_zero(name, seed):
     y = target(x @ torch.randn(3, 1) * 0.3)
     ours, best = fit(nn.Linear(3, 1), loss, x, y, batch, 3000), solved(loss, x, y)
     assert float(mean(ours(x)).mean()) == pytest.approx(float(mean(best(x)).mean()), rel=0.2)
+    # Its loss is nearer to the least one than that of the best weights, a third too large.
+    least, off = loss(best(x), y), loss(1.3 * best(x), y)
+    assert loss(ours(x), y) - least < max((off - least) / 2, 0.002 * abs(least))
 
 
 @pytest.mark.parametrize(("when", "kernels"), [(0, True), (1, False), (40, True)])
@@ -259,16 +262,12 @@ def test_a_table_with_no_block_is_learnt_as_well_as_by_stock_adam(rate, seed):
 
 @pytest.mark.parametrize(("seed", "kernels"), [(0, True), (1, True), (2, True), (3, False)])
 def test_with_no_noise_and_no_schedule_it_stays_at_the_answer(seed, kernels):
-    def worst_late_loss(build):
-        torch.manual_seed(seed)
-        teacher, model = nn.Linear(8, 4), nn.Linear(8, 4)
-        optimizer, losses = build(model), []
-        for x in torch.randn(1000, 64, 8):
-            optimizer.zero_grad()
-            (loss := F.mse_loss(model(x), teacher(x).detach())).backward()
-            optimizer.step()
-            losses.append(loss.item())
-        return max(losses[700:])
-
-    adam = worst_late_loss(lambda model: torch.optim.Adam(model.parameters(), 0.01))
-    assert worst_late_loss(lambda model: KFAC(model, kernels=kernels)) < adam + 1e-12  # Rounding.
+    torch.manual_seed(seed)
+    teacher, model = nn.Linear(8, 4).double(), nn.Linear(8, 4).double()
+    optimizer, losses = KFAC(model, kernels=kernels), []
+    for x in torch.randn(1000, 64, 8).double():
+        optimizer.zero_grad()
+        (loss := F.mse_loss(model(x), teacher(x).detach())).backward()
+        optimizer.step()
+        losses.append(loss.item())
+    assert max(losses[700:]) < 1e-12  # From about 1, and in float64 far above rounding.

@@ -248,36 +248,6 @@ def test_a_computed_weight_gets_curvature_and_resumes(name, kernels):
     )
 
 
-class Thinned(Wired):
-    def use(self, place, x):
-        return F.linear(x, F.dropout(self.maps[place].weight, 0.2 * place))
-
-
-def as_parametrization(module, name):
-    nn.utils.parametrize.register_parametrization(module, name, nn.Dropout(0.2))
-
-
-@pytest.mark.parametrize(
-    ("build", "dropped"),
-    [
-        (MODELS["weight drop"], ["gru.raw"]),
-        (lambda: loops.Model(Thinned()), ["gru.maps.1.weight"]),
-        (
-            parametrized(as_parametrization),
-            ["gru.parametrizations.weight_hh_l0.original", "head.parametrizations.weight.original"],
-        ),
-        (lambda: loops.Model(Dropped(lambda w: F.dropout(w, 0.2, training=False))), []),
-        (MODELS["wired"], []),
-    ],
-)
-def test_only_a_weight_under_dropout_gets_no_root(build, dropped):
-    model = new_model(build)
-    optimizer = KFAC(model)
-    run(model, optimizer, range(4))
-    roots = {n: optimizer.state[p].get("A_root") for n, p in model.named_parameters()}
-    assert [n for n, own in roots.items() if own is not None and not own.numel()] == dropped
-
-
 @pytest.mark.parametrize("kernels", [True, False])
 def test_a_recurrent_weight_that_is_computed_gets_its_layers_rows(kernels, products):
     model = new_model(lambda: loops.Model(Dropped(torch.neg)))
@@ -384,8 +354,8 @@ def test_the_summary_says_why_a_layer_is_not_on_the_kernels():
     model = new_model(dtype=torch.float32)
     optimizer = KFAC(model)
     assert "not on the kernels" not in optimizer.summary()
-    with torch.autocast("cpu"):
-        model(loops.batch(0))
-    assert "gru is not on the kernels: autocast is on" in optimizer.summary()
+    with torch.no_grad():
+        model(loops.batch(0)[:1, :1])
+    assert "gru is not on the kernels: torch is as fast" in optimizer.summary()
     assert "kernels: kernels=False" in KFAC(new_model(), kernels=False).summary()
-    assert "its weights are torch.bfloat16" in KFAC(new_model(dtype=torch.bfloat16)).summary()
+    assert "not on the kernels" not in KFAC(new_model(dtype=torch.bfloat16)).summary()

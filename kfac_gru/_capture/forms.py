@@ -78,9 +78,7 @@ class Form:
         if kind in ("dense", "recurrent") and recipe._is_default:
             g.factor.keep_trace()
         names = tuple(join(site.name, gate) for gate in matrix.gates)
-        feedback = matrix.weight == "weight_hh"
-        a.factor.is_state = feedback or matrix.weight == "weight_hr"
-        site.blocks.append(Block(names, kind, weight, self.bias, a, g, self.arrangement, feedback))
+        site.blocks.append(Block(names, kind, weight, self.bias, a, g, self.arrangement))
         if self.scale is not None:
             form: dict[str, Any] = {"bias": False, "dense": True, "wild": None, "kernels": kernels}
             one = site.factors[CONSTANT] = Factor(join(site.name, CONSTANT), 1, 1, **form)
@@ -88,7 +86,7 @@ class Form:
             names = tuple(join(site.name, "scale", gate) for gate in matrix.gates)
             sides = Side(one, (0,) * len(names)), Side(g.factor, g.index)
             arrangement = Arrangement.stacked(self.scale, len(names))
-            site.blocks.append(Block(names, kind, self.scale, None, *sides, arrangement, feedback))
+            site.blocks.append(Block(names, kind, self.scale, None, *sides, arrangement))
 
     def stored(self, places: Mapping[Tensor, Any]) -> dict[str, Any]:
         """Return the form as plain values. ``places`` stands in for each parameter."""

@@ -38,10 +38,7 @@ class Products:
     def __call__(self, function: Function) -> Function:
         if torch.compiler.is_compiling():
             return function
-        finds = self.recorder.recipe._is_default
-        if finds and function is functional.dropout:
-            return self._dropout
-        is_wanted = finds or function is functional.linear
+        is_wanted = self.recorder.recipe._is_default or function is functional.linear
         return partial(self._call, function) if is_wanted and function in DESCRIBERS else function
 
     @property
@@ -68,15 +65,6 @@ class Products:
         if alike and weight.grad_fn is not None and not routes(weight):
             weight.grad_fn.metadata[STANDS_FOR] = alike[-1]
         return weight
-
-    def _dropout(self, input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-        """Note the weights that dropout acts on."""
-        output = functional.dropout(input, *args, **kwargs)
-        if output is not input and input.requires_grad:
-            for route in routes(input):
-                if (site := self.recorder.catalog.site_of(route.parameter)) is not None:
-                    site.drops = True
-        return output
 
     def _call(self, function: Function, *args: Any, **kwargs: Any) -> Any:
         output = function(*args, **kwargs)

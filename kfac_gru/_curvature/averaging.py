@@ -46,7 +46,7 @@ def fold(
             if factor.trace is not None:
                 factor.trace.square = diagonal(sums[factor]).sum(1, keepdim=True)
     levels = {factor: diagonal(square).mean(1) for factor, square in sums.items()}
-    counts = [[*map(float, (s.rows, s.repeated, s.leads, s.drops))] for s in sites]
+    counts = [[*map(float, (s.rows, s.repeated, s.leads))] for s in sites]
     if group.size > 1 and sites:
         reduced = next(iter(levels.values())).new_tensor(counts)
         group.sum("counts", [*levels.values(), reduced])
@@ -57,12 +57,11 @@ def fold(
         total = torch.cat([part.to(parts[0]) for part in parts]).sum()
         levels |= {trace: torch.empty_like(own).copy_(total) for trace, own in traces.items()}
     alike: dict[tuple[object, bool], dict[Factor, float]] = {}
-    for site, (rows, repeated, leads, drops) in zip(sites, counts, strict=True):
+    for site, (rows, repeated, leads) in zip(sites, counts, strict=True):
         if not rows:
             continue
         site.pending, site.load = False, round(rows - repeated)
         site.is_head = leads > 0 if complete else site.is_head
-        site.is_dropped |= drops > 0
         for factor in site.factors.values():
             _forget_if_wild(factor, levels[factor] / rows, live)
         for factor in (f for f in site.moments if complete or f not in traces):

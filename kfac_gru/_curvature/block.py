@@ -100,14 +100,14 @@ class Block:
     inputs: Side
     gradients: Side
     arrangement: Arrangement
-    #: Whether the input is the layer's own previous state.
-    feedback: bool = False
     #: The size of each gate's update, ``[gates, 1, 1]``. It is set together with the roots.
     gain: Tensor | None = None
     #: The part of the usual decay that it gets, in that shape.
     decay: Tensor | None = None
     #: ``[gates, 1, columns]``, if the right roots are meant for columns times these.
     scales: Tensor | None = None
+    #: How far each gate's steps have warmed up, if the default rule takes them.
+    warmup: Tensor | None = None
 
     @property
     def shape(self) -> tuple[int, int, int]:

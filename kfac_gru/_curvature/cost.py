@@ -41,11 +41,8 @@ def root_rank(recipe: Recipe, site: Site, block: Block, factor: Factor) -> int |
     ``2r / 3N``. The rank is a power of two, so that batches of varying size seldom change it.
     A table does no arithmetic of its own, and its root meets all its rows, however few are in use.
     A left root of any rank takes three passes over memory, which so few rows cannot repay.
-    Dropout on a weight adds white noise to its gradient, which any root would amplify.
     """
     width, rows = factor.shape[1], site.load
-    if site.is_dropped:
-        return None
     if not recipe._is_default or len(factor.shape) == 2:
         return 0
     if block.kind == "embedding" and width > _SMALL / 2 and len(block.weight) > 2 * rows:

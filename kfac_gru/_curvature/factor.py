@@ -24,7 +24,6 @@ class Factor:
         seen: for each matrix, whether ``average`` holds anything yet.
         wild: a row this many times as long as the median one counts at the median's length.
         kernels: whether native code may run.
-        is_state: whether the rows are a recurrent layer's own states, before or after a projection.
         absolute: the first moments ``|v|`` of the same rows, if they are kept.
         nonzero: the part of the rows that are not all zero, if that is kept.
         trace: that of each ``square``, if it is kept. It is averaged as a part of the model's.
@@ -47,7 +46,6 @@ class Factor:
         self.square: Tensor | None = None
         self.average: Tensor | None = None
         self.seen: Tensor | None = None
-        self.is_state = False
         self.absolute: Factor | None = None
         self.nonzero: Factor | None = None
         self.trace: Factor | None = None

@@ -14,6 +14,7 @@ from ..distributed._placement import assign
 from ..kernels._moments import per_matrix
 from .block import Block, Side
 from .cost import root_rank
+from .evidence import input_damping
 from .factor import diagonal
 from .roots import inverse_roots, low_rank_roots
 from .site import Site
@@ -117,24 +118,12 @@ def dampings(
         level_a, level_g = (diagonal(_without_bias(s, recipe)).mean(1) for s in (a, g))
         ratio = level_a[list(a.index)] / level_g[list(g.index)]
         pi = torch.where(ratio.isfinite() & (ratio > 0), ratio.sqrt(), pi)
-    unseen = _unseen(a, site.load, recipe)
+    unseen = input_damping(site, block, recipe, step)
     sides = [
         (a, recipe.input_power, recipe._at("input_damping", step) * pi + unseen),
         (g, recipe.gradient_power, recipe._at("gradient_damping", step) / pi),
     ]
     return [side for side in sides if side[1]]
-
-
-def _unseen(side: Side, rows: int, recipe: Recipe) -> float:
-    """Return how far a dense average falls short of the rows that it needs, from 0 to 1.
-
-    Its small eigenvalues are then only directions that no row has happened to show.
-    """
-    if len(side.factor.shape) == 2 or not recipe._is_default:
-        return 0
-    needed = _constants.ROWS_PER_INPUT * side.factor.shape[1]
-    needed *= (1 - recipe.factor_decay) / (1 + recipe.factor_decay)  # In each step of the average.
-    return 1 - rows / needed if rows < needed else 0
 
 
 def _run(jobs: list[_Job], recipe: Recipe, group: Communicator, placement: str) -> None:

@@ -33,7 +33,6 @@ class Site:
         load: the rows of all ranks in the last step that had any.
         leads: whether this rank has found it to be an output layer in this step.
         is_head: whether any rank did so, in the last step that could tell.
-        drops, is_dropped: whether this rank, and any, has seen dropout act on its weight.
         folded_at, rooted_at: the steps of its last statistics and roots in this process.
     """
 
@@ -50,8 +49,6 @@ class Site:
     load: int = 0
     leads: bool = False
     is_head: bool = False
-    drops: bool = False
-    is_dropped: bool = False
     folded_at: int | None = None
     rooted_at: int | None = None
     _waiting: dict[float, list[_Parts]] = field(default_factory=dict)

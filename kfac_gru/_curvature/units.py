@@ -11,8 +11,7 @@ def input_scales(factor: Factor) -> Tensor:
 
     An input's size is ``E x² / E |x|``: how large it is when it is there. Unlike the RMS, that does
     not take a rare one-hot column for a small one. A size above 1 goes down to 1, that of the bias,
-    and one far below the largest goes up. A recurrent state has no units, and does not go up: the
-    model would turn a unit down to escape its noise, get larger steps for it, and so on for ever.
+    and one far below the largest goes up.
     """
     assert factor.average is not None
     assert factor.absolute is not None
@@ -20,8 +19,7 @@ def input_scales(factor: Factor) -> Tensor:
     sizes = (diagonal(factor.average) / factor.absolute.average).nan_to_num(0, 0, 0)
     largest = sizes[:, : sizes.shape[1] - factor.bias].amax(1, keepdim=True).clamp(max=1)
     wanted = sizes.clamp(max=1).maximum(largest / _constants.INPUT_BAND)
-    most = 1 if factor.is_state else _constants.MOST_INPUT_SCALE
-    return (wanted / sizes).clamp(max=most).where(sizes > 0, 1)
+    return (wanted / sizes).clamp(max=_constants.MOST_INPUT_SCALE).where(sizes > 0, 1)
 
 
 def scaled(stack: Tensor, scales: Tensor) -> Tensor:

@@ -19,9 +19,7 @@ _FIRST_STEPS = 30  # Until then the momentum is too young to show any noise.
 _Numbers = dict[str, Tensor]  # By measure, one for each gate.
 
 
-def collect(
-    engine: Engine, state: State, betas: dict[Tensor, float], losses: Iterable[Tensor] | None
-) -> dict[str, float]:
+def collect(engine: Engine, state: State, losses: Iterable[Tensor] | None) -> dict[str, float]:
     """Return the run's numbers, and each gate's under ``measure/block``."""
     recipe, step = engine.recipe, engine.recorder.step
     blocks = {b: s for s in engine.sites for b in s.blocks if b.weight.requires_grad}
@@ -37,7 +35,7 @@ def collect(
         for block, site in blocks.items():
             numbers = _of_factors(block, site, recipe, step)
             if recipe._is_default and "steps" in (saved := state.get(block.weight, {})):
-                numbers |= _of_steps(block, saved, betas[block.weight])
+                numbers |= _of_steps(block, saved)
             if block in shares:
                 numbers["noise"] = (shares[block][1] / shares[block].sum(0)).clamp(0, 1)
             for measure, values in numbers.items():
@@ -61,21 +59,18 @@ def _of_factors(block: Block, site: Site, recipe: Recipe, step: int) -> _Numbers
     return numbers
 
 
-def _of_steps(block: Block, saved: dict[str, Tensor], beta: float) -> _Numbers:
+def _of_steps(block: Block, saved: dict[str, Tensor]) -> _Numbers:
     """Read the last step, and the gradient's persistence, from the default rule's state."""
     before = saved["previous"].reshape(block.arrangement.shape)
     now = block.arrangement.matrices(block.weight).to(before)
     moved = (saved["row_steps"] == saved["steps"]) & (saved["steps"] > 0)
     before = before.where(moved, now)
     size = torch.maximum(now.norm(dim=(1, 2)), before.norm(dim=(1, 2)))
-    # Momentum keeps all of a steady gradient, and this part of the square of pure noise.
-    fresh = (1 - beta) / saved["inertia"].exp()
-    passed = (fresh * (2 - fresh)) ** 2 + (1 - fresh) ** 4 * fresh / (2 - fresh)
     kept = saved["momentum_square"] / saved["gradient_square"]
     kept = kept.where((kept > 0) & (saved["steps"] > _FIRST_STEPS), math.nan)  # Else not known.
     return {
         "step_size": (now - before).norm(dim=(1, 2)) / size,
-        "noise": ((1 - kept) / (1 - passed)).clamp(0, 1),
+        "noise": (1 - kept).clamp(min=0),
     }
 
 

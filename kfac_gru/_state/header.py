@@ -22,6 +22,7 @@ class Header(NamedTuple):
     next_roots: int
     skipped: int
     findings: str
+    averaged: bool
 
 
 def parse(stored: Any) -> Header:
@@ -38,9 +39,11 @@ def parse(stored: Any) -> Header:
     counts = [int(stored[name]) for name in _COUNTS]
     for name, count in zip(_COUNTS, counts, strict=True):
         require_count(f"a state's {name}", count, 0)
-    findings = str(stored["findings"])
     step, next_factors, next_roots, skipped = counts
-    return Header(VERSION, str(stored["recipe"]), step, next_factors, next_roots, skipped, findings)
+    recipe, findings, averaged = str(stored["recipe"]), str(stored["findings"]), stored["averaged"]
+    return Header(
+        VERSION, recipe, step, next_factors, next_roots, skipped, findings, bool(averaged)
+    )
 
 
 def _plain(value: Any) -> Any:

@@ -20,8 +20,7 @@ from ..kernels._memory import real_type, require_backed
 Entry = dict[str, Tensor]
 _NO_ROOT = -1
 _ROOTS = frozenset(("A_root", "G_root"))
-_FLAGS = ("is_head", "is_dropped")
-_ON_HOST = ("status", "shape", *_FLAGS)
+_ON_HOST = ("status", "shape", "is_head")
 _NOTHING = torch.tensor([True, 0, False, _NO_ROOT, _NO_ROOT], device="cpu")  # A new "status".
 
 
@@ -48,7 +47,7 @@ def curvature_shapes(block: Block, recipe: Recipe) -> Shapes:
         shapes[f"{letter}_root"] = (root_count(side, recipe), *sizes)
     if recipe._is_default:
         shapes["scales"], shapes["decay"] = (block.shape[0], 1, block.shape[2]), shapes["gain"]
-        shapes |= dict.fromkeys(_FLAGS, ())
+        shapes["is_head"] = ()
     return shapes
 
 
@@ -58,7 +57,7 @@ def curvature_entry(site: Site, block: Block) -> Entry:
     status = [site.pending, site.load, block.gain is not None, *ranks]
     found = {"status": torch.tensor(status, device="cpu"), "gain": block.gain}
     found |= {"scales": block.scales, "decay": block.decay}
-    found |= {name: torch.tensor(int(getattr(site, name)), device="cpu") for name in _FLAGS}
+    found["is_head"] = torch.tensor(int(site.is_head), device="cpu")
     found |= {f"{letter}_root": side.roots for letter, side in sides(block).items()}
     for name, factor in _moments(block).items():
         found[name], found[f"{name}_seen"] = factor.average, factor.seen
@@ -93,6 +92,8 @@ def write(plan: Plan, recipe: Recipe, steps: bool, state: State) -> set[str]:
             if name not in entry or (name in _ROOTS and entry[name].shape != shape):
                 device = "cpu" if name in _ON_HOST else parameter.device
                 entry[name] = torch.zeros(shape, dtype=_dtype(name, parameter), device=device)
+    for weight, (_, block) in blocks.items():
+        block.warmup = state.get(weight, {}).get("warmup")
     return names
 
 
@@ -202,7 +203,7 @@ def read(plan: Plan, state: State) -> None:
     """Make the curvature of ``plan`` that of ``state``. A block with none starts anew."""
     for site in plan.sites:
         site.pending, site.load = True, 0
-        site.is_head = site.drops = site.is_dropped = False
+        site.is_head = False
         site.folded_at = site.rooted_at = None
         for factor in site.moments:
             factor.average = factor.seen = None
@@ -213,7 +214,6 @@ def read(plan: Plan, state: State) -> None:
             block.scales = entry.get("scales") if gained else None
             block.decay = entry.get("decay") if gained else None
             site.is_head |= bool(entry.get("is_head", False))
-            site.is_dropped |= bool(entry.get("is_dropped", False))
             for (letter, side), rank in zip(sides(block).items(), ranks, strict=True):
                 side.roots = None if rank == _NO_ROOT else entry[f"{letter}_root"]
                 side.rank = max(rank, 0)

@@ -40,7 +40,8 @@ _DEFAULTS: dict[str, dict[str, Any]] = {
     "standard": {"max_dense": 2048, "pi_damping": True}
     | {"inverse_interval": asdict(Ramp(1, 141, 441))},
 }
-_GONE = {"mean", "count", "level", "rows", "trend", "squares", "visited", "warmth"}
+_GONE = {"mean", "count", "level", "rows", "trend", "squares", "visited"}
+_GONE |= {"warmth", "age", "is_dropped"}
 _REBUILT = {"status", "gain", "A_root", "G_root", "momentum", "square", "row_square"}
 
 
@@ -61,7 +62,8 @@ class Past:
         ):
             theirs = theirs | _FORMAT_1
         kept = {name: v for name, v in recipe.items() if name not in theirs or v != theirs[name]}
-        self.header = {"findings": Findings().encode([])} | stored | {"version": VERSION}
+        self.header = {"findings": Findings().encode([])} | stored
+        self.header |= {"version": VERSION, "averaged": False}
         self.groups = [dict(group) for group in saved.get("param_groups", ())]
         self._groups = [group for group in saved.get("param_groups", ()) for _ in group["params"]]
         if theirs:
@@ -100,10 +102,12 @@ class Past:
         new = {p: {n: v for n, v in own.items() if n not in _GONE} for p, own in old.items()}
         for parameter, own in old.items():
             block, entry = blocks.get(parameter), new[parameter]
-            if self._rule == "standard":
-                entry |= {"warmup": own["warmth"]} if "warmth" in own else {}
-            elif own.keys() <= {"shape"}:
+            if own.keys() <= {"shape"}:
                 continue
+            if self._rule == "standard":
+                if "warmth" in own:
+                    entry |= _by_row(own["steps"], own["age"], own["row_steps"])
+                    entry["warmup"] = own["warmth"]
             elif self._rule == "natural":
                 if block is not None and parameter is block.weight and self._version <= 2:
                     entry |= _zeros(curvature_shapes(block, recipe), entry)
@@ -116,7 +120,7 @@ class Past:
                 if "momentum" in own:
                     rate = float(groups[parameter].get("initial_lr", groups[parameter]["lr"]))
                     entry |= self._progress(own, parameter, block, rate)
-            if self._rule != "standard" and steps and (block is None or block.weight.requires_grad):
+            if steps and (block is None or block.weight.requires_grad):
                 entry |= _zeros(rule_of(recipe).shapes(parameter, block), entry)
         return new
 
@@ -137,10 +141,8 @@ class Past:
             return {"steps": steps.view(1, 1, 1), "gradient_square": square}
         gates, rows, columns = block.shape
         ones = square.new_ones(gates, 1, 1)
-        found |= {"steps": steps * ones, "age": age * ones, "warmup": ones}
-        found["row_steps"] = found["steps"].repeat(1, rows, 1)
-        if "visited" in own:
-            found["row_steps"] = own["visited"].reshape(gates, rows, 1)
+        last = own.get("visited", (steps * ones).repeat(1, rows, 1)).reshape(gates, rows, 1)
+        found |= {"steps": steps * ones, "warmup": ones, **_by_row(steps, age, last)}
         found["gradient_square"] = square * ones * len(square) / gates
         found["entries"], found["row_square"] = rows * columns * ones, ones.repeat(1, rows, 1)
         if "A" in own and own["status"][1]:
@@ -152,6 +154,11 @@ class Past:
                 share = inputs.clamp(max=1).sum(2, keepdim=True) / inputs.sum(2, keepdim=True)
                 found["gradient_square"] *= share.nan_to_num(1)
         return found
+
+
+def _by_row(steps: Tensor, age: Tensor, last: Tensor) -> Entry:
+    """Give each row that has ever had a gradient the past of its gate."""
+    return {"row_steps": last, "row_age": age * (last > 0), "row_visits": steps * (last > 0)}
 
 
 def _zeros(shapes: Shapes, entry: Entry) -> Entry:

@@ -52,14 +52,18 @@ class _Snapshot:
 
 
 class Store:
-    """Remembers what it last wrote. Without ``steps``, it keeps the curvature alone."""
+    """Remembers what it last wrote. Without ``steps``, it keeps the curvature alone.
+
+    Attributes:
+        averaged: whether the weights have changed places with their running means.
+    """
 
     def __init__(self, engine: Engine, steps: bool) -> None:
         self._engine, self._steps = engine, steps
         self._snapshot = _Snapshot([])
         self._header: dict[str, Any] = {}
         self._names: set[str] = set()
-        self._revision = -1
+        self._revision, self.averaged = -1, False
         self._recipe = self._findings = ""
 
     def pull(self, state: State, groups: Groups) -> None:
@@ -126,6 +130,7 @@ class Store:
             next_roots=engine.statistics.next_roots,
             skipped=engine.guard.skipped,
             findings=self._findings,
+            averaged=self.averaged,
         )._asdict()
         for group in groups:
             group["kfac"] = self._header
@@ -183,6 +188,7 @@ class Store:
         engine.adopt(plan, recipe)
         if head is not None:
             engine.guard.count()
+            self.averaged = head.averaged
             engine.recorder.step, engine.guard.skipped = head.step, head.skipped
             engine.statistics.next_factors = head.next_factors
             engine.statistics.next_roots = head.next_roots

@@ -84,7 +84,7 @@ class Statistics:
         averaging.agree(trained, group)
         refresh(trained, recipe, step, group, ranks.placement, keeps_forms)
         if recipe._is_default:
-            gains.set_gains(trained)
+            gains.set_gains(trained, step)
         for site in trained:
             site.rooted_at = step if site.load else None
         if is_shared:

@@ -11,11 +11,11 @@ from .._curvature.block import Block
 from . import adam
 from .rule import Shapes, State, Step, owners, saved_tensors
 
-ENTRY_STATE = ("momentum", "previous")
-ROW_STATE = ("row_square", "row_steps")
+ENTRY_STATE = ("momentum", "previous", "average")
+ROW_STATE = ("row_square", "row_steps", "row_age", "row_visits")
 GATE_STATE = (
     *("steps", "gradient_square", "momentum_square", "direction_square"),
-    *("entries", "warmup", "age", "inertia"),
+    *("entries", "warmup", "inertia"),
 )
 _NO_GROUP = {"lr": 0.0, "momentum": 0.0, "weight_decay": 0.0}
 
@@ -23,10 +23,11 @@ _NO_GROUP = {"lr": 0.0, "momentum": 0.0, "weight_decay": 0.0}
 def shapes(parameter: Tensor, block: Block | None) -> Shapes:
     """Name the tensors in ``state[parameter]``."""
     if block is None:
-        return adam.shapes(parameter) | {"gradient_square": (1, 1, 1)}
+        return adam.shapes(parameter) | {"gradient_square": (1, 1, 1), "average": parameter.shape}
     own: Shapes = dict.fromkeys(ENTRY_STATE, parameter.shape)
     if parameter is block.weight:
         own = dict.fromkeys(ENTRY_STATE, block.arrangement.view(parameter).shape)
+        own |= {"anchor": parameter.shape} if block.kind == "embedding" else {}
         gates, rows, _ = block.shape
         own |= dict.fromkeys(GATE_STATE, (gates, 1, 1))
         own |= dict.fromkeys(ROW_STATE, (gates, rows, 1))
@@ -49,7 +50,7 @@ class Part:
         rate_factor: multiplies its steps.
         shrinkage: multiplies its decay.
         row_power: that of the left root.
-        aging: what a step at the full rate adds to its age.
+        aging: what a step at the full rate adds to a row's age.
         is_sparse: whether its gradients name their rows.
     """
 

@@ -10,6 +10,8 @@ from .parts import ENTRY_STATE, ROW_STATE, Input, Part
 from .rule import Step
 from .stages import Given, Memory, adam_step, block_step
 
+_BY_ENTRY = (*ENTRY_STATE, "square", "anchor")
+
 
 def step(part: Part, step: Step) -> None:
     """Step one part, unless it has no gradient."""
@@ -26,7 +28,7 @@ def _step_rows(part: Part, grad: Tensor, group: dict[str, Any], step: Step) -> N
     rows, saved = grad.indices()[0], part.saved[0]
     if not len(rows):
         return
-    dims = dict.fromkeys((*ENTRY_STATE, "square"), 0) | dict.fromkeys(ROW_STATE, 1)
+    dims = dict.fromkeys(_BY_ENTRY, 0) | dict.fromkeys(ROW_STATE, 1)
     copies = {n: saved[n].index_select(dims[n], rows) for n in saved.keys() & dims.keys()}
     few = replace(part, parameters=[part.weight[rows]], saved=[saved | copies])
     _step_whole(few, [Input(grad.values(), group)], step)
@@ -51,38 +53,44 @@ def _step_whole(part: Part, inputs: list[Input], step: Step) -> None:
         on_device = isinstance(value, Tensor) and value.device.type != "cpu"
         return torch.zeros_like(like) + (value.to(like) if on_device else float(value))  # type: ignore[union-attr]
 
+    def by_column(values: list[Tensor]) -> Tensor:
+        return torch.cat(
+            [v.expand(-1, -1, n) for v, n in zip(values, (columns, 1), strict=False)], 2
+        )
+
     w, g = join(parameters), join([own.grad for own in inputs])
     g = g.where(live > 0, 0) if isinstance(live, Tensor) else g
-    names = ENTRY_STATE if part.block is not None else ("momentum", "square")
+    names = [name for name in _BY_ENTRY if name in part.saved[0]]
     joined = {name: join([saved[name] for saved in part.saved]) for name in names}
     state, group = part.saved[0] | joined, inputs[0].group
+    rates = [number(own.group["lr"]) for own in inputs]
+    kept = [1 - r * own.group["weight_decay"] * live for r, own in zip(rates, inputs, strict=True)]
+
+    def descend(change: Tensor) -> Tensor:
+        return by_column(kept) * w - part.rate_factor * by_column(rates) * change
+
     if (block := part.block) is None:
-        change, decay = adam_step(w, g, state, group["momentum"]), torch.zeros_like(w)
+        moved = adam_step(w, g, state, group["momentum"], descend, part.is_sparse)
     else:
         sizes = part.sizes()
+        decay = sizes["decay"] * part.shrinkage
         given = Given(
             sizes["scales"],
             sizes["gain"],
-            decay=sizes["decay"] * part.shrinkage,
+            decay=by_column([decay, 0 * decay][: len(inputs)]),  # A bias does not decay.
             whiten=lambda m: block.precondition(
                 m, step.recipe.precondition_bias, not block.goes_by_rows
             ),
             row_power=part.row_power,
-            rate=number(group["lr"]),
+            rate=rates[0],
             beta=group["momentum"],
             aging=part.aging,
         )
-        change, decay = block_step(w, g, Memory(**state), given)
-        decay[..., columns:] = 0  # A bias does not decay.
+        moved = block_step(w, g, Memory(**state), given, descend)
 
     spans = slice(columns), slice(columns, None)
-    for parameter, saved, (grad, group), span in zip(
-        parameters, part.saved, inputs, spans, strict=False
-    ):
-        if grad is not None:
-            rate = number(group["lr"])
-            kept = (1 - rate * group["weight_decay"] * live) / (1 + decay[..., span])
-            moved = kept * w[..., span] - rate * part.rate_factor * change[..., span]
-            parameter.copy_(moved.reshape(parameter.shape))
+    for parameter, saved, own, span in zip(parameters, part.saved, inputs, spans, strict=False):
+        if own.grad is not None:
+            parameter.copy_(moved[..., span].reshape(parameter.shape))
             for name, values in joined.items():
                 saved[name].copy_(values[..., span].reshape(parameter.shape))

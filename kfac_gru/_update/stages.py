@@ -22,29 +22,33 @@ class Memory:
 
     Attributes:
         momentum, previous: for each entry, its mean gradient, and its value before the last step.
+        average, anchor: its running mean, and in a table its first value. Zero is none yet.
         steps: how many had a gradient.
         gradient_square, momentum_square, direction_square: running squared norms of the gradient,
             of the momentum before the roots, and of that after them.
         entries: the running count of those that have a gradient.
         warmup: the part of their full size that steps have reached.
-        age: in units of ``anneal_steps``.
         inertia: the logarithm of the factor by which a fresh gradient counts for less than usual.
         row_square, row_steps: each row's running square after the roots, as a part of the usual
             one, and ``steps`` when it last had a gradient.
+        row_age, row_visits: its past, in units of ``anneal_steps`` and in steps.
     """
 
     momentum: Tensor
     previous: Tensor
+    average: Tensor
     steps: Tensor
     gradient_square: Tensor
     momentum_square: Tensor
     direction_square: Tensor
     entries: Tensor
     warmup: Tensor
-    age: Tensor
     inertia: Tensor
     row_square: Tensor
     row_steps: Tensor
+    row_age: Tensor
+    row_visits: Tensor
+    anchor: Tensor | None = None
 
 
 @dataclass
@@ -53,10 +57,11 @@ class Given:
 
     Attributes:
         scales: for each column, what brings its input to the others' size.
-        gain, decay: for each gate, the sizes of a step and of its decay.
+        gain, decay: the size of each gate's step, and of the decay of each gate's columns.
         whiten: multiplies by the roots, but for a diagonal left one.
         row_power: that of the left root.
-        aging: what a step at the full rate adds to the age.
+        rate, beta: the weight's group's.
+        aging: what a step at the full rate adds to a row's age.
     """
 
     scales: Tensor
@@ -85,35 +90,64 @@ class Gradient(NamedTuple):
     share: Tensor
 
 
-def block_step(weight: Tensor, grad: Tensor, state: Memory, given: Given) -> tuple[Tensor, Tensor]:
-    """Return a block's step for a rate of one, and its weight decay."""
+#: Takes the step for a rate of one, and returns the weights with it and with the group's decay.
+Descend = Callable[[Tensor], Tensor]
+
+
+def block_step(
+    weight: Tensor, grad: Tensor, state: Memory, given: Given, descend: Descend
+) -> Tensor:
+    """Return a block's next weights."""
     gradient = clip(grad, given.scales, state.steps, state.gradient_square)
-    rms = usual_entry(gradient, state)
-    cosine = _cosine(
-        gradient.values * given.scales, state.momentum * given.scales * gradient.active
-    )
+    rms, gap = usual_entry(gradient, state), idle_steps(gradient, state)
+    cosine, steadiness = agreement(gradient, state, given.scales)
+
     fresh, restraint = damp_overshoot(gradient, cosine, state, given.beta)
-    size = warm_up(gradient, cosine, state) * anneal(gradient, state, given) * restraint
-    ahead, free = nesterov(gradient, weight, state, fresh, rms / given.scales)
+    warmup = warm_up(gradient, cosine, state)
+    annealed = anneal(gradient, steadiness, fresh, state, given)
+    size = annealed * restraint * at_least_adam(warmup * given.gain, state.steps, given.beta)
+
+    ahead, free = nesterov(gradient, weight, state, 1 - (1 - fresh) ** gap, rms / given.scales)
     ahead = ahead * given.scales
     square = _square(ahead.where(free, 0))
-    direction = even_rows(given.whiten(ahead.where(free, 0)), gradient, state, given.row_power)
+    direction = even_rows(given.whiten(ahead.where(free, 0)), gradient, gap, state, given.row_power)
     direction = direction * length(square, gradient, state, given.beta)
+    direction = direction.nan_to_num(0) * catch_up(fresh, gap, given.beta)
     units = input_units(weight, given.scales)
-    change = given.gain * size * units * direction.nan_to_num(0).where(free, ahead) / rms
-    decay = weight_decay(given.rate * size, square, fresh, units, state, given)
+    change = (size * units * direction.where(free, ahead) / rms).where(gradient.active, 0)
+
+    noise = (square / state.gradient_square).minimum(fresh) * (1 - cosine.relu().square())
+    walk = (given.rate * annealed * restraint * warmup) ** 2 * noise
+    decay = weight_decay(weight, walk, gap, units, state, given)
+    onward = look_ahead(weight, gap, state, given.rate)
+    moved = descend(change) + (onward - decay).where(free, 0)
+
+    # Whatever holds an entry will undo its step.
+    counted = moved.where(weight != state.previous, weight)
+    average(state.average, weight, counted, gradient.active * _share(state.row_visits))
     state.previous.copy_(weight.where(gradient.active, state.previous))
-    state.row_steps.copy_(state.steps.where(gradient.active, state.row_steps))
-    return change.where(gradient.active, 0), decay.where(free, 0)
+    return moved
 
 
-def adam_step(weight: Tensor, grad: Tensor, state: dict[str, Tensor], beta: float) -> Tensor:
-    """Return Adam's step for a rate of one, with the same clip and a relative epsilon."""
+def adam_step(
+    weight: Tensor,
+    grad: Tensor,
+    state: dict[str, Tensor],
+    beta: float,
+    descend: Descend,
+    is_sparse: bool = False,
+) -> Tensor:
+    """Return the weights after Adam's step, with the same clip and a relative epsilon.
+
+    Sparse rows keep no count of their own, so their average is their last value.
+    """
     gradient = clip(grad, 1, state["steps"], state["gradient_square"])
     momentum, rms = adam.moments(gradient.values, state, (beta, 1 - 1 / c.HORIZON), gradient.moves)
     rms += c.ADAM_EPSILON * (state["gradient_square"] / grad.numel()).sqrt()
     momentum.copy_(_unless_masked(momentum, gradient, weight, rms).where(gradient.moves, momentum))
-    return (momentum / rms).where(gradient.moves, 0)
+    moved = descend((momentum / rms).where(gradient.moves, 0))
+    average(state["average"], weight, moved, gradient.share.sign() if is_sparse else gradient.share)
+    return moved
 
 
 def clip(grad: Tensor, scales: Tensor | float, steps: Tensor, usual: Tensor) -> Gradient:
@@ -127,7 +161,7 @@ def clip(grad: Tensor, scales: Tensor | float, steps: Tensor, usual: Tensor) -> 
     # The very first has nothing to be clipped at. If the second shows it up, it is forgotten.
     steps.masked_fill_(moves & (steps == 1) & (ratio * square < usual), 0).add_(moves)
     kept = square.minimum(ratio * usual).where(usual > 0, square)
-    share = moves * (c.FORGETTING / (steps + c.FORGETTING - 1)).clamp(1 / c.HORIZON, 1)
+    share = moves * _share(steps)
     _follow(usual, kept, share)
     clipped = grad * (kept / square).nan_to_num(0).sqrt()
     return Gradient(clipped, square, moves, grad.any(2, keepdim=True), share)
@@ -137,6 +171,21 @@ def usual_entry(gradient: Gradient, state: Memory) -> Tensor:
     """Return the running RMS of the entries that have a gradient."""
     _follow(state.entries, _square(gradient.values.sign()), gradient.share)
     return (state.gradient_square / state.entries).sqrt()
+
+
+def idle_steps(gradient: Gradient, state: Memory) -> Tensor:
+    """Return the steps since each row last had a gradient, and note those that have one now."""
+    gap = (state.steps - state.row_steps).clamp(min=1)
+    state.row_steps.copy_(state.steps.where(gradient.active, state.row_steps))
+    return gap
+
+
+def agreement(gradient: Gradient, state: Memory, scales: Tensor) -> tuple[Tensor, Tensor]:
+    """Return the momentum's cosine with the gradient, and its square over the usual gradient's."""
+    grad, momentum = gradient.values * scales, state.momentum * scales * gradient.active
+    dot, square = (grad * momentum).sum((1, 2), keepdim=True), _square(momentum)
+    cosine = (dot / _square(grad).sqrt() / square.sqrt()).nan_to_num(0, 0, 0)
+    return cosine, (square / state.gradient_square).clamp(max=1)
 
 
 def damp_overshoot(
@@ -158,10 +207,24 @@ def warm_up(gradient: Gradient, cosine: Tensor, state: Memory) -> Tensor:
     return state.warmup.add_(gradient.moves * rise).clamp_(max=1)
 
 
-def anneal(gradient: Gradient, state: Memory, given: Given) -> Tensor:
-    """Return a factor for the step that falls with age."""
-    state.age.add_(gradient.moves * (given.rate / c.BASE_RATE).clamp(max=1) ** 2 * given.aging)
-    return (1 + state.age).rsqrt()
+def at_least_adam(size: Tensor, steps: Tensor, beta: float) -> Tensor:
+    """Make step number ``n`` at least ``1/n`` as long as Adam's, so that a very short run moves."""
+    return size.maximum(1 / (steps * math.sqrt(1 - beta)))
+
+
+def anneal(
+    gradient: Gradient, steadiness: Tensor, fresh: Tensor, state: Memory, given: Given
+) -> Tensor:
+    """Return a factor for each row's step that falls as the row ages.
+
+    Noise leaves the momentum a ``steadiness`` of about half of ``fresh``. One above ``fresh`` shows
+    that the answer has moved, and then rows forget their past.
+    """
+    retained = 1 - fresh * (steadiness - fresh).relu()
+    aging = _schedule(given.rate) ** 2 * given.aging
+    for past, latest in (state.row_age, aging), (state.row_visits, 1):
+        past.copy_((retained * past + latest).where(gradient.active, past))
+    return (1 + state.row_age).rsqrt()
 
 
 def nesterov(
@@ -175,12 +238,14 @@ def nesterov(
     return momentum.lerp(gradient.values, fresh), free
 
 
-def even_rows(whitened: Tensor, gradient: Gradient, state: Memory, power: float) -> Tensor:
+def even_rows(
+    whitened: Tensor, gradient: Gradient, gap: Tensor, state: Memory, power: float
+) -> Tensor:
     """Give all rows one running length, and the whole a running norm of 1."""
     share, active = gradient.share, gradient.active
     usual = _follow(state.direction_square, _square(whitened.where(active, 0)), share)
     rows = (whitened.square().mean(2, keepdim=True) * state.entries / usual).nan_to_num(0, 0)
-    rows = (1 - share) ** (state.steps - state.row_steps) * state.row_square + share * rows
+    rows = (1 - share) ** gap * state.row_square + share * rows
     state.row_square.copy_(rows.where(active, state.row_square))
     return whitened * (rows + c.ROW_DAMPING) ** -power / usual.sqrt()
 
@@ -191,23 +256,56 @@ def length(square: Tensor, gradient: Gradient, state: Memory, beta: float) -> Te
     return state.momentum_square.minimum((1 - beta) * state.gradient_square).sqrt()
 
 
+def catch_up(fresh: Tensor, gap: Tensor, beta: float) -> Tensor:
+    """Lift the bound of :func:`length` from rows that come too seldom for their steps to add up."""
+    left = (1 - fresh) ** (gap - 1)
+    return left + (1 - left) / math.sqrt(1 - beta)
+
+
 def input_units(weight: Tensor, scales: Tensor) -> Tensor:
-    """Return each entry's unit. Weights that are too large for their input take larger steps."""
-    return scales.maximum((math.sqrt(weight.shape[2]) * weight.abs()).clamp(max=1))
+    """Return each entry's unit: under 1 for a large input, once its weight has shrunk to fit.
+
+    A small input never gets larger steps. It may be noise, or wake up.
+    """
+    return scales.maximum(math.sqrt(weight.shape[2]) * weight.abs()).clamp(max=1)
 
 
 def weight_decay(
-    rate: Tensor, square: Tensor, fresh: Tensor, units: Tensor, state: Memory, given: Given
+    weight: Tensor, walk: Tensor, gap: Tensor, units: Tensor, state: Memory, given: Given
 ) -> Tensor:
-    """Return the decay that undoes a random walk at ``rate``, since each row's last step.
+    """Return what undoes a random walk of the variance ``walk``, since each row's last step.
 
-    Weights that are too large decay faster. As their input may be an outlier, that is by no more
-    than the clip allows a gradient.
+    Weights that are too large for their input decay faster. As that may be an outlier, it is by
+    no more than the clip allows a gradient. For the steps in which a table's row was idle, and so
+    learnt nothing, it returns to its first value rather than to zero.
     """
-    idle = (state.steps - state.row_steps).clamp(max=c.HORIZON)
-    noise = (square / state.gradient_square).minimum(fresh) * idle
-    boost = (units / given.scales).clamp(max=math.sqrt(c.HORIZON))
-    return c.DECAY * given.decay * rate**2 * noise * boost
+    boost = (units / given.scales.clamp(max=1)).clamp(max=math.sqrt(c.HORIZON))
+    pull = c.DECAY * given.decay * walk * gap.clamp(max=c.HORIZON) * boost
+    if state.anchor is None:
+        return pull / (1 + pull) * weight
+    anchor = state.anchor.where(state.anchor != 0, weight)
+    state.anchor.copy_(anchor.where(state.row_steps == state.steps.clamp(min=1), state.anchor))
+    return pull / (1 + pull) * (weight - (1 - 1 / gap) * anchor)
+
+
+def look_ahead(weight: Tensor, gap: Tensor, state: Memory, rate: Tensor) -> Tensor:
+    """Return a part of the weights' mean step, which their lead over their average shows."""
+    lead = (weight - state.average).where(state.average != 0, 0)
+    return c.LOOKAHEAD * _schedule(rate) * _share(state.row_visits) / gap * lead
+
+
+def average(mean: Tensor, before: Tensor, after: Tensor, share: Tensor) -> None:
+    """Add a step's weights to their running mean."""
+    mean.copy_(mean.where(mean != 0, before).lerp(after, share).where(share > 0, mean))
+
+
+def _schedule(rate: Tensor) -> Tensor:
+    return (rate / c.BASE_RATE).clamp(max=1)
+
+
+def _share(count: Tensor) -> Tensor:
+    """Return the weight of the latest of ``count`` values in a running mean."""
+    return (c.FORGETTING / (count + c.FORGETTING - 1)).clamp(1 / c.HORIZON, 1)
 
 
 def _follow(mean: Tensor, value: Tensor, share: Tensor) -> Tensor:
@@ -217,11 +315,6 @@ def _follow(mean: Tensor, value: Tensor, share: Tensor) -> Tensor:
 
 def _square(matrices: Tensor) -> Tensor:
     return matrices.square().sum((1, 2), keepdim=True)
-
-
-def _cosine(a: Tensor, b: Tensor) -> Tensor:
-    dot = (a * b).sum((1, 2), keepdim=True)
-    return (dot / _square(a).sqrt() / _square(b).sqrt()).nan_to_num(0, 0, 0)
 
 
 def _unless_masked(momentum: Tensor, gradient: Gradient, weight: Tensor, usual: Tensor) -> Tensor:

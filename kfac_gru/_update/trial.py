@@ -32,9 +32,11 @@ def _trial(like: Tensor, native: bool) -> Tensor:
 
     weight, lone, scales = draw(*_SHAPE), draw(1, 3, 5), draw(_GATES, 1, _COLUMNS).exp()
     gain = draw(_GATES, 1, 1).exp()
-    state = zeros(ENTRY_STATE, *_SHAPE) | zeros(GATE_STATE, _GATES, 1, 1)
+    state = zeros((*ENTRY_STATE, "anchor"), *_SHAPE) | zeros(GATE_STATE, _GATES, 1, 1)
     state |= zeros(ROW_STATE, _GATES, _ROWS, 1)
-    adam = zeros(("momentum", "square"), 1, 3, 5) | zeros(("steps", "gradient_square"), 1, 1, 1)
+    adam = zeros(("momentum", "square", "average"), 1, 3, 5) | zeros(
+        ("steps", "gradient_square"), 1, 1, 1
+    )
     work = like.new_zeros(_SHAPE)
     block = {"gates": _GATES, "rows": _ROWS, "columns": _COLUMNS, "gate_stride": work.stride(0)}
     layouts = [
@@ -54,9 +56,9 @@ def _trial(like: Tensor, native: bool) -> Tensor:
     for pull in (1, 1, 2, -2, 2):
         grad, lone_grad = draw(*_SHAPE) + pull, draw(1, 3, 5)
         if kernel is None:
-            change, decay = block_step(weight, grad, Memory(**state), given)
-            weight.div_(1 + decay).sub_(change, alpha=rate)
-            lone.sub_(adam_step(lone, lone_grad, adam, beta), alpha=rate)
+            descend = partial(weight.sub, alpha=rate)
+            weight.copy_(block_step(weight, grad, Memory(**state), given, descend))
+            lone.copy_(adam_step(lone, lone_grad, adam, beta, partial(lone.sub, alpha=rate)))
         else:
             kernel.read(weight, grad, _GROUP)
             kernel.read(lone, lone_grad, _GROUP)

@@ -6,5 +6,6 @@ from ._sweep import sweep
 from ._sweep_results import Sweep
 from ._task import Task
 from ._tasks import load as load_task
+from ._timing import in_turns
 
-__all__ = ["Comparison", "Sweep", "Task", "compare", "load_task", "sweep"]
+__all__ = ["Comparison", "Sweep", "Task", "compare", "in_turns", "load_task", "sweep"]

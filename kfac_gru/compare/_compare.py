@@ -46,7 +46,8 @@ def compare(
         tuned: More optimizers by name, each built from the model and a rate, which is tuned.
         fixed: More optimizers by name, each built from the model alone.
         seeds: How many seeds to measure. Optimizers are tuned on the first.
-        schedule: "linear" for a warm-up and a decay, "constant", or "plateau".
+        schedule: "linear" for a warm-up and a decay, "constant", "averaged" for a constant rate
+            with validation at a running mean of the weights, or "plateau".
         device: Where to train; by default a GPU if there is one.
         comm: An mpi4py communicator whose ranks share each batch. All must make this call.
         out: A folder for the journal of finished runs, from which a later call resumes.

@@ -1,7 +1,8 @@
 """What steps cost, from runs that take short turns so that a drifting machine slows all alike."""
 
 import gc
-from collections.abc import Sequence
+import time
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -30,6 +31,31 @@ class Cost:
         return float(np.interp(steps, self.steps, self.seconds)) + max(steps - last, 0) * steady
 
 
+def in_turns(
+    contenders: Sequence[Callable[[int], Iterable[Callable[[], object]]]],
+    turns: Iterable[int],
+    wait: Callable[[], object] = tuple,
+) -> list[list[float]]:
+    """Return the seconds of each contender in each turn. Every benchmark is timed by this.
+
+    Args:
+        contenders: Each takes a turn's number, and gives the functions to time. Whatever it does
+            itself, such as making a batch, is off the clock.
+        turns: The numbers.
+        wait: Returns once the device, or the other ranks, have finished.
+    """
+
+    def seconds(work: Callable[[], object]) -> float:
+        wait()
+        start = time.perf_counter()
+        work()
+        wait()
+        return time.perf_counter() - start
+
+    rounds = [[sum(map(seconds, own(turn)), 0.0) for own in contenders] for turn in turns]
+    return [list(own) for own in zip(*rounds, strict=True)]
+
+
 def measure(task: Task, field: Sequence[tuple[Build, Conditions]]) -> list[Cost]:
     """Time the first fifth of a run, and at least 200 steps, for each of `field` in turns."""
 
@@ -40,9 +66,8 @@ def measure(task: Task, field: Sequence[tuple[Build, Conditions]]) -> list[Cost]
         discarded.advance(min(task.steps, _WARM_UP_STEPS))
     runs, total = start(), min(task.steps, max(_FEWEST_STEPS, task.steps // 5))
     gc.collect()  # A full collection that is due would cost one run as much as a hundred steps.
-    marks = [{0: 0.0} for _ in runs]
-    for stop in [*range(_TURN, total, _TURN), total]:
-        for run, mark in zip(runs, marks, strict=True):
-            run.advance(stop)
-            mark[run.step] = run.seconds
-    return [Cost(list(mark), list(mark.values())) for mark in marks]
+    stops = [*range(_TURN, total, _TURN), total]
+    times = in_turns([run.turns for run in runs], stops, field[0][1].ranks.synchronize)
+    steps = ([0, *(stop for stop in stops if stop <= run.step)] for run in runs)
+    pairs = zip(steps, times, strict=True)
+    return [Cost(own, np.cumsum([0, *turns])[: len(own)].tolist()) for own, turns in pairs]

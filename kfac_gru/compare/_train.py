@@ -1,9 +1,9 @@
 """One training run."""
 
 import math
-import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
+from functools import partial
 from itertools import islice
 from typing import Any
 
@@ -14,6 +14,7 @@ from torch.optim.lr_scheduler import LambdaLR, ReduceLROnPlateau
 
 from kfac_gru import KFAC, fuse
 
+from ._averaging import Averaging
 from ._batches import place, stream
 from ._curve import Curve
 from ._ranks import Ranks
@@ -21,7 +22,7 @@ from ._task import Task
 
 Build = Callable[[nn.Module], Optimizer]
 
-SCHEDULES = ("linear", "constant", "plateau")
+SCHEDULES = ("linear", "constant", "averaged", "plateau")
 EVALUATIONS = 25
 _RISE, _DECAY = 0.03, 0.7
 _PREFETCH = 32  # Batches held on the device at once.
@@ -44,12 +45,12 @@ def rate_factor(step: int, steps: int) -> float:
 
 
 class Run:
-    """A new model in training, with only forward, backward and the update on the clock."""
+    """A new model in training."""
 
     def __init__(
         self, task: Task, build: Build, conditions: Conditions, seed: int, budget: int
     ) -> None:
-        self.step, self.seconds, self.diverged = 0, 0.0, False
+        self.step, self.diverged = 0, False
         self._task, self._conditions, self._seed = task, conditions, seed
         self._exchange = replace(conditions.ranks)  # With buffers of its own.
         torch.manual_seed(seed)
@@ -58,6 +59,9 @@ class Run:
             fuse(self._model)
         self._parameters = list(self._model.parameters())
         self._optimizer = build(self._model)
+        self._averaging: Any = self._optimizer if hasattr(self._optimizer, "eval") else None
+        if conditions.schedule == "averaged" and self._averaging is None:
+            self._averaging = Averaging(self._optimizer)
         self._batches = stream(task, seed)
         self._linear = self._plateau = None
         if conditions.schedule == "linear":
@@ -67,6 +71,11 @@ class Run:
 
     def advance(self, stop: int) -> None:
         """Train until step `stop`, or until the run diverges."""
+        for work in self.turns(stop):
+            work()
+
+    def turns(self, stop: int) -> Iterator[Callable[[], None]]:
+        """Yield what :meth:`advance` does as pieces of work, whose batches are ready."""
         ranks = self._conditions.ranks
         while self.step < stop and not self.diverged:
             # Whatever an optimizer or another run draws must not move batches or dropout masks.
@@ -76,32 +85,36 @@ class Run:
                 for batch in islice(self._batches, min(_PREFETCH, stop - self.step))
             ]
             torch.manual_seed(hash((self._seed, self.step, ranks.rank)))
-            ranks.synchronize()
-            start = time.perf_counter()
-            try:
-                losses = [self._update(batch) for batch in chunk]
-            except _NUMERICAL_ERRORS:
-                # Raised from averaged quantities, so on every rank at the same step.
-                losses = [torch.tensor(math.nan)]
-            ranks.synchronize()
-            self.seconds += time.perf_counter() - start
+            losses: list[torch.Tensor] = []
+            yield partial(self._updates, chunk, losses)
             self.step += len(chunk)
             self.diverged = ranks.any(not torch.stack(losses).isfinite().all())
 
-    def validate(self) -> float:
+    def validate(self, averaged: bool = False) -> float:
         """The validation loss, which the plateau schedule also reads."""
         ranks, batches = self._conditions.ranks, self._task.validation
         self._model.eval()
+        if averaged:
+            self._averaging.eval()
         with torch.no_grad():
             total = sum(
                 float(self._task.loss(self._model, place(b, ranks.device))) for b in batches
             )
         self._model.train()
+        if averaged:
+            self._averaging.train()
         loss = ranks.share(total / len(batches))
         self.diverged |= not math.isfinite(loss)
         if self._plateau is not None:
             self._plateau.step(loss)
         return loss
+
+    def _updates(self, chunk: list[Any], losses: list[torch.Tensor]) -> None:
+        try:
+            losses += map(self._update, chunk)
+        except _NUMERICAL_ERRORS:
+            # Raised from averaged quantities, so on every rank at the same step.
+            losses.append(torch.tensor(math.nan))
 
     def _update(self, batch: Any) -> torch.Tensor:
         self._optimizer.zero_grad()
@@ -137,7 +150,7 @@ def train(
     while run.step < steps:
         count = run.step * evaluations // span + 1
         run.advance(min(math.ceil(span * count / evaluations), steps))
-        loss = run.validate()
+        loss = run.validate(conditions.schedule == "averaged")
         if run.diverged:
             curve.diverged = True
             return curve

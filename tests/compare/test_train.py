@@ -7,7 +7,8 @@ import torch
 from torch import nn
 from torch.nn.utils.rnn import pack_sequence, unpack_sequence
 
-from kfac_gru.compare import _timing, _train
+from kfac_gru import KFAC
+from kfac_gru.compare import _timing, in_turns
 from kfac_gru.compare._batches import place
 from kfac_gru.compare._muon import MuonWithAdamW
 from kfac_gru.compare._train import Conditions, Run, rate_factor, train
@@ -36,7 +37,7 @@ def test_run_equals_a_plain_loop_with_clipping():
 
 def test_clock_counts_training_only(monkeypatch):
     clock = SimpleNamespace(now=0, perf_counter=lambda: clock.now)
-    monkeypatch.setattr(_train, "time", clock)
+    monkeypatch.setattr(_timing, "time", clock)
 
     def batches(generator):
         clock.now += 100
@@ -47,15 +48,24 @@ def test_clock_counts_training_only(monkeypatch):
         return squared_error(model, batch)
 
     run = Run(regression(batches=batches, loss=loss), sgd(0.1), Conditions(), 0, 80)
-    for stop in (40, 80):
-        run.advance(stop)
-        run.validate()
-        assert run.seconds == stop
+    assert in_turns([run.turns], (40, 80)) == [[40, 40]]
+
+
+@pytest.mark.parametrize("build", [sgd(0.3), KFAC])
+def test_every_optimizer_gets_averaged_weights(build):
+    def loss(model, batch):
+        return squared_error(model, batch) + model.training * model(batch[0]).mean() * torch.randn(
+            ()
+        )
+
+    task = regression(loss=loss, steps=300)
+    plain, averaged = (train(task, build, Conditions(s)).losses for s in ("constant", "averaged"))
+    assert sum(averaged[-10:]) < sum(plain[-10:]) / 2
 
 
 def test_a_drifting_machine_slows_all_runs_alike(monkeypatch):
     clock = SimpleNamespace(now=0, steps=0, perf_counter=lambda: clock.now)
-    monkeypatch.setattr(_train, "time", clock)
+    monkeypatch.setattr(_timing, "time", clock)
 
     def loss(model, batch):
         clock.steps += 1

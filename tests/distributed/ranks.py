@@ -673,7 +673,19 @@ def a_weight_that_only_one_rank_drops():
     model, optimizer = build(Own)
     loops.run(model, optimizer, STEPS, shard)
     assert_replicas_identical(model.parameters())
-    assert optimizer.state[getattr(model, "module", model).mix]["is_dropped"]
+
+
+def averaged_weights():
+    model, optimizer = build()
+    loops.run(model, optimizer, STEPS[:6], shard)
+    if RANK == 0:  # One rank may look alone.
+        optimizer.eval()
+        optimizer.train()
+    assert_matches(loops.run(model, optimizer, STEPS[6:], shard), alone())
+    last = copy.deepcopy(next(model.parameters()))
+    optimizer.eval()
+    assert not last.equal(next(model.parameters()))
+    assert_replicas_identical(model.parameters())
 
 
 def a_head_for_each_rank():

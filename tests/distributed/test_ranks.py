@@ -24,6 +24,7 @@ SHARED = [
     "low_rank_roots_are_shared",
     "blocks_that_only_some_ranks_find",
     "a_weight_that_only_one_rank_drops",
+    "averaged_weights",
     "a_head_for_each_rank",
     "diagnostics_on_one_rank",
     "the_transport_fits_the_devices",

@@ -1,0 +1,30 @@
+"""Give a rival the averaged weights that ``KFAC.eval()`` has."""
+
+from typing import Any
+
+import torch
+from torch.optim import Optimizer
+
+from .. import _constants, _torch
+
+
+class Averaging:
+    """Follows an optimizer's steps with the same running mean."""
+
+    def __init__(self, optimizer: Optimizer) -> None:
+        self._weights = [p.detach() for group in optimizer.param_groups for p in group["params"]]
+        self._means, self._steps = [*map(torch.clone, self._weights)], 0
+        optimizer.register_step_post_hook(self._follow)
+
+    def _follow(self, *_: Any) -> None:
+        share = _constants.FORGETTING / (self._steps + _constants.FORGETTING)
+        for mean, weight in zip(self._means, self._weights, strict=True):
+            mean.lerp_(weight, max(share, 1 / _constants.HORIZON))
+        self._steps += 1
+
+    def eval(self) -> None:
+        """Exchange the weights with their means. A second call undoes that."""
+        means, self._means = self._means, [*map(torch.clone, self._weights)]
+        _torch.each_copy_(self._weights, means)
+
+    train = eval

@@ -1,0 +1,112 @@
+"""`optimizer.eval()` and `optimizer.train()`."""
+
+import copy
+
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional as F
+
+from kfac_gru import KFAC
+
+from . import loops
+from .kinds import LAYERS, builder
+from .loops import assert_identical, assert_same, new_model, run, snapshot, trained
+
+
+@pytest.mark.parametrize("kernels", [True, False])
+def test_the_mean_is_near_the_solver_s_answer_where_the_weights_jitter(kernels):
+    x = torch.randn(1000 * 16, 6) @ (torch.eye(6) + 0.3 * torch.randn(6, 6))
+    y, model = x @ torch.randn(6, 2) / 2 + torch.randn(len(x), 2), nn.Linear(6, 2, bias=False)
+    optimizer, best = KFAC(model, kernels=kernels), torch.linalg.lstsq(x, y).solution
+    for rows, targets in zip(x.split(16), y.split(16), strict=True):
+        optimizer.zero_grad()
+        F.mse_loss(model(rows), targets).backward()
+        optimizer.step()
+    jittering = F.mse_loss(model(x), x @ best)
+    optimizer.eval()
+    assert F.mse_loss(model(x), x @ best) < min(0.005, jittering / 3)
+
+
+def test_a_parameter_with_no_block_gets_the_polynomial_mean_of_its_path():
+    model = new_model()
+    optimizer = KFAC(model)
+    path = torch.stack([run(model, optimizer, [s]).norm.weight.detach().clone() for s in range(20)])
+    weights = torch.stack([torch.arange(t, t + 5.0).double().prod() for t in range(1, 21)])
+    optimizer.eval()
+    torch.testing.assert_close(model.norm.weight, weights @ path / weights.sum())
+
+
+@pytest.mark.parametrize("layer", LAYERS)
+def test_a_look_at_the_mean_changes_nothing(layer):
+    model = new_model(builder(layer))
+    optimizer = KFAC(model)
+    torch.manual_seed(1)
+    before = snapshot(run(model, optimizer, range(6)), optimizer)
+    optimizer.eval()
+    averaged = copy.deepcopy(model.state_dict())
+    assert not all(map(torch.equal, averaged.values(), before))
+    optimizer.eval()
+    assert_identical(model.state_dict(), averaged)
+    for _ in range(2):
+        optimizer.train()
+        assert_identical(snapshot(model, optimizer), before)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_16_bit_weights_come_back_bit_for_bit(dtype):
+    model = new_model(dtype=dtype)
+    optimizer = KFAC(model)
+    before = copy.deepcopy(run(model, optimizer, range(8)))
+    optimizer.eval()
+    optimizer.train()
+    assert_same(model, before, 0)
+
+
+def test_a_step_on_the_mean_is_an_error_that_changes_nothing():
+    model = new_model()
+    optimizer = KFAC(model)
+    run(model, optimizer, range(5))
+    optimizer.eval()
+    with pytest.raises(RuntimeError, match=r"call optimizer\.train\(\)"):
+        run(model, optimizer, [99])
+    optimizer.zero_grad()
+    optimizer.train()
+    assert_same(run(model, optimizer, range(5, 30)), trained(), 0)
+
+
+@pytest.mark.parametrize("mode", ["eval", "train"])
+def test_a_checkpoint_of_either_mode_resumes_exactly(mode):
+    model = new_model()
+    optimizer = KFAC(model)
+    run(model, optimizer, range(9))
+    getattr(optimizer, mode)()
+    resumed = KFAC(twin := new_model(seed=1))
+    resumed.eval()
+    twin.load_state_dict(model.state_dict())
+    resumed.load_state_dict(optimizer.state_dict())
+    resumed.train()
+    assert_same(run(twin, resumed, range(9, 30)), trained(), 0)
+
+
+def test_what_was_never_stepped_or_is_pruned_stays():
+    model = new_model()
+    model.gru.bias_hh_l0.requires_grad_(False)
+    optimizer, start = KFAC(model), copy.deepcopy(model)
+    optimizer.eval()
+    assert_same(model, start, 0)
+    optimizer.train()
+    run(model, optimizer, range(9), lambda m, words: loops.backward(m, words.clamp(min=1)))
+    model.head.weight.data[0] = 0
+    optimizer.eval()
+    assert model.embed.weight[0].equal(start.embed.weight[0])
+    assert model.gru.bias_hh_l0.equal(start.gru.bias_hh_l0)
+    assert not model.head.weight[0].any()
+
+
+def test_the_textbook_rule_has_no_mean():
+    model = new_model()
+    optimizer = KFAC(model, recipe="natural")
+    before = copy.deepcopy(run(model, optimizer, range(5)))
+    optimizer.eval()
+    assert_same(model, before, 0)
