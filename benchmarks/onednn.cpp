@@ -4,7 +4,7 @@
 //   onednn peak
 //
 // It first prints the floating-point operations of one call, or 0 if oneDNN cannot run the layer
-// here. For each count that it then reads, it makes as many calls and prints their CPU seconds.
+// here. For each count that it then reads, it makes as many calls and then prints a line.
 #include <cstring>
 #include <dnnl.hpp>
 #include <functional>

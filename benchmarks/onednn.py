@@ -9,8 +9,9 @@ reordering the weights and their gradients, since an optimizer changes them at e
 nothing for Python or autograd. It is a process of its own, because oneDNN may need a newer C++
 library than the one that torch has loaded.
 
-All run on one thread, in short turns. A figure is the median over rounds of the ratio within a round, but the peak is that
-of the best round. A dash means that oneDNN does not have that type on this processor.
+All run on one thread, in short turns. A figure is the median over rounds of the ratio within a
+round, but the peak is that of the best round. A dash means that oneDNN does not have that type on
+this processor.
 """
 
 import argparse

@@ -13,7 +13,7 @@ HEAD_REACH = 4.0
 #: The gradient of fewer rows is noisier, and gets smaller steps.
 ENOUGH_ROWS = 16384
 TRUST_POWER = 0.375
-#: Until a new model has seen so many rows, it is damped more and takes shorter steps.
+#: Until a new model has seen so many rows, its inputs are damped more, and all of it decays.
 EARLY_ROWS = 2**20
 #: Added to each input's mean square. Without it, a model that shrinks a layer's inputs to escape
 #: the noise of its steps would only get larger steps.

@@ -29,9 +29,8 @@ def set_gains(trained: list[Site], step: int) -> None:
             if site.is_head:  # The loss holds its weights as far as a batch has rows for each.
                 gain, share = gain * c.HEAD_REACH, share * min(1, block.shape[1] / rows)
             elif block.kind != "embedding":
-                early = doubt(site, block, step)
-                gain = gain * _hidden_reach(site, block, usual) / (1 + early)
-                share = _decay_share(block, scales).clamp(min=early)
+                gain = gain * _hidden_reach(site, block, usual)
+                share = _decay_share(block, scales).clamp(min=doubt(site, block, step))
             block.scales = overwritten(block.scales, scales)
             block.gain = overwritten(block.gain, gain)
             block.decay = overwritten(block.decay, share * trust**2)
