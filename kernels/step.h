@@ -316,7 +316,7 @@ FUNCTION void apply(const Part<T>& part, const Constants& c, Item item) {
   const bool is_block = control.moves && !part.square;
   const Lanes<T> zero{}, one = zero + 1;
   const T clip = T(control.clip), usual = T(sqrt(double(width(part)))), most_boost = T(sqrt(c.HORIZON));
-  Lanes<T> large{};  // With no large input, all units are 1, and all decay is alike.
+  Lanes<T> large{};  // With no large input, all decay is alike.
   if (is_block)
     each<T>(width(part), [&](auto at) {
       const Lanes<T> scale = at(part.scales + item.gate * width(part));
@@ -340,19 +340,18 @@ FUNCTION void apply(const Part<T>& part, const Constants& c, Item item) {
       const bool is_plain = alike && piece.kind(row) == kFree;
       each<T>(s.count, [&](auto at) {
         const Lanes<T> w = at(s.weight), mean = at(s.average) == 0 ? w : at(s.average);
-        Lanes<T> excess = w, moved = kept * w + onward * (w - mean), counted;
-        if (s.anchor) {
-          const Lanes<T> anchor = at(s.anchor) == 0 ? w : at(s.anchor);
-          at.put(s.anchor, anchor), excess -= T(own.anchored) * anchor;
-        }
+        const Lanes<T> excess = s.anchor ? w - T(own.anchored) * at(s.anchor) : w, scale = at(s.scales);
+        const Lanes<T> bulk = absolute(w) > one ? absolute(w) : one, up = scale < bulk ? scale : bulk;
+        Lanes<T> moved = kept * w + onward * (w - mean), counted;
         if (is_plain) {
-          counted = moved -= shrunk * excess + along * at(whitened);
+          counted = moved -= shrunk * excess + along * up * at(whitened);
         } else {
-          const Lanes<T> m = at(s.momentum), scale = at(s.scales), down = scale < one ? scale : one;
+          const Lanes<T> m = at(s.momentum), down = scale < one ? scale : one;
           const Lanes<T> grown = usual * absolute(w), least = grown < one ? grown : one;
-          const Lanes<T> units = down > least ? down : least, most = most_boost * down;
+          const Lanes<T> fit = down > least ? down : least, most = most_boost * down;
+          const Lanes<T> units = up > one ? up : fit;
           const Lanes<T> held = kept * w - size * units * scale * (m + fresh * (clip * at(s.grad) - m));
-          const Lanes<T> pull = decay * (units < most ? units : most) / down;
+          const Lanes<T> pull = decay * (fit < most ? fit : most) / down;
           const Lanes<T> free = moved - pull / (1 + pull) * excess - along * units * at(whitened);
           moved = w == at(s.previous) ? held : m == 0 ? held : free;
           counted = w == at(s.previous) ? w : moved;

@@ -13,8 +13,8 @@ HEAD_REACH = 4.0
 #: The gradient of fewer rows is noisier, and gets smaller steps.
 ENOUGH_ROWS = 16384
 TRUST_POWER = 0.375
-#: Until a new model has seen so many rows, its inputs are damped more, and all of it decays.
-EARLY_ROWS = 2**20
+#: A block whose changes later layers amplify by more than this gets shorter steps.
+MOST_AMPLIFIED = 2.0
 #: Added to each input's mean square. Without it, a model that shrinks a layer's inputs to escape
 #: the noise of its steps would only get larger steps.
 LEAST_SQUARE = 0.3
@@ -30,12 +30,18 @@ PATIENCE = 20.0
 ROW_DAMPING = 0.05
 #: Weights decay by this times the square of the step, as fast as a random walk would grow them.
 DECAY = 10000.0
+#: The RMS of first values that a table's idle rows keep at most. It is enough to outweigh the noise
+#: of their steps. More would keep the noise of a new table, whose RMS is 1.
+ANCHOR_SIZE = 0.4
 #: The part of the weights' mean step that is added to each step.
 LOOKAHEAD = 0.4
 
 # Fitted: the factors.
 #: The root of an eigenvalue ``λ`` is that of ``λ (1 + λ / KNEE)``.
 KNEE = 2.5
+#: A new model's inputs start with this much more damping, which is gone after so many rows.
+EARLY_DAMPING = 0.3
+EARLY_ROWS = 2**20
 #: Inputs that lie within this ratio are alike, and stay as they are.
 INPUT_BAND = 3.0
 

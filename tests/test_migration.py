@@ -89,7 +89,7 @@ def test_what_each_rule_carries_over(rule):
     for name in ("A", "A_seen", "G", "G_seen"):
         assert new[weight][name].equal(old[weight][name])
     assert new[weight]["steps"].flatten().tolist() == [60, 60, 60]
-    assert (new[weight]["age"] > 0).all()
+    assert (new[weight]["row_age"] > 0).all()
     joined = torch.column_stack([new[weight]["momentum"], new[bias]["momentum"]])
     if rule in RULES[:2]:
         assert joined.equal(old[weight]["momentum"].flatten(0, 1))

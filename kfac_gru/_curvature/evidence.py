@@ -1,4 +1,4 @@
-"""How little a block's rows have shown so far. The default rule damps its inputs by as much."""
+"""How little a block's rows have shown so far. Until they have, it is damped and decays more."""
 
 from torch import Tensor
 
@@ -26,4 +26,4 @@ def input_damping(site: Site, block: Block, recipe: Recipe, step: int) -> Tensor
     # An average of too few rows has small eigenvalues only by chance.
     needed = c.ROWS_PER_INPUT * width * (1 - recipe.factor_decay) / (1 + recipe.factor_decay)
     unseen, early = max(0, 1 - site.load / needed), doubt(site, block, step)
-    return early.clamp(min=unseen) if isinstance(early, Tensor) else unseen
+    return (c.EARLY_DAMPING * early).clamp(min=unseen) if isinstance(early, Tensor) else unseen

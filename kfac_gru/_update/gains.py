@@ -29,8 +29,10 @@ def set_gains(trained: list[Site], step: int) -> None:
             if site.is_head:  # The loss holds its weights as far as a batch has rows for each.
                 gain, share = gain * c.HEAD_REACH, share * min(1, block.shape[1] / rows)
             elif block.kind != "embedding":
-                gain = gain * _hidden_reach(site, block, usual)
+                restraint = _restraint(block, usual)
+                gain = gain * _hidden_reach(site, block) * restraint
                 share = _decay_share(block, scales).clamp(min=doubt(site, block, step))
+                share = share * restraint**2
             block.scales = overwritten(block.scales, scales)
             block.gain = overwritten(block.gain, gain)
             block.decay = overwritten(block.decay, share * trust**2)
@@ -43,24 +45,28 @@ def _rows(site: Site) -> float:
     return max(1, site.load * share)
 
 
-def _hidden_reach(site: Site, block: Block, usual: Tensor | None) -> Tensor | float:
-    """Return each gate's multiple of the reach, given a head's ``usual`` trace.
+def _hidden_reach(site: Site, block: Block) -> Tensor | float:
+    """Return each gate's multiple of the reach.
 
-    A recurrent gate with a quarter of the gradient of the loudest goes twice as far. Later steps
-    and layers enlarge a change of any block's outputs as much as backward enlarges the heads'
-    gradients on the way to it. Past the reach of a head, its steps shrink to make up for that.
+    A recurrent gate with a quarter of the gradient of the loudest goes twice as far.
     """
-    if (trace := _trace(block)) is None:
+    if block.kind != "recurrent" or (trace := _trace(block)) is None:
+        return c.DENSE_REACH if block.kind == "dense" else 1
+    peers = (own for own in site.blocks if len(own.names) == len(block.names))  # No projection.
+    loudest = torch.cat([t for own in peers if (t := _trace(own)) is not None]).max()
+    return (loudest / trace).nan_to_num(1).pow(0.25).clamp(max=c.HEAD_REACH)
+
+
+def _restraint(block: Block, usual: Tensor | None) -> Tensor | float:
+    """Return a factor for steps that later layers and time steps amplify too much.
+
+    They enlarge a change of a gate's outputs as much as backward enlarges the heads' gradients,
+    whose trace is ``usual``, on the way to that gate.
+    """
+    if usual is None or (trace := _trace(block)) is None:
         return 1
-    reach: Tensor | float = c.DENSE_REACH
-    if block.kind == "recurrent":
-        peers = (own for own in site.blocks if len(own.names) == len(block.names))  # No projection.
-        loudest = torch.cat([t for own in peers if (t := _trace(own)) is not None]).max()
-        reach = (loudest / trace).nan_to_num(1).pow(0.25).clamp(max=c.HEAD_REACH)
-    if usual is None:
-        return reach
     amplification = (trace / usual.to(trace)).sqrt().nan_to_num(0, 0)
-    return reach / (amplification / c.HEAD_REACH).clamp(min=1)
+    return (c.MOST_AMPLIFIED / amplification).clamp(max=1)
 
 
 def _decay_share(block: Block, scales: Tensor) -> Tensor:

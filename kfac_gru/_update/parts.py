@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from .. import _constants
 from .._curvature.block import Block
 from . import adam
 from .rule import Shapes, State, Step, owners, saved_tensors
@@ -139,6 +140,8 @@ def divide(step: Step, state: State, parameters: list[Tensor], sparse: set[Tenso
             # A bias that is in no group still needs a place, though it never moves.
             entries = ((p, state[p] if p in step.groups else {}) for p in own)
             saved = [saved_tensors(entry, p, shapes(p, block)) for p, entry in entries]
+            if block.kind == "embedding":
+                _set_anchor(saved[0]["anchor"], weight)
             factor = recipe.recurrent_rate if block.kind == "recurrent" else 1.0
             power = recipe.input_power if block.kind == "embedding" else recipe.gradient_power
             part = Part(block, own, saved, factor, recipe.shrinkage, power, aging)
@@ -148,3 +151,10 @@ def divide(step: Step, state: State, parameters: list[Tensor], sparse: set[Tenso
         part.is_sparse = is_table and weight in sparse
         parts.append(part)
     return parts
+
+
+def _set_anchor(anchor: Tensor, table: Tensor) -> None:
+    """Keep a table's first values, unless that is done, and no larger than ``ANCHOR_SIZE``."""
+    start = table.detach().to(anchor)
+    shrink = (_constants.ANCHOR_SIZE / start.square().mean().sqrt()).clamp(max=1)
+    anchor.add_(start * (shrink * ~anchor.any()))

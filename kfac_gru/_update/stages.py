@@ -22,7 +22,8 @@ class Memory:
 
     Attributes:
         momentum, previous: for each entry, its mean gradient, and its value before the last step.
-        average, anchor: its running mean, and in a table its first value. Zero is none yet.
+        average: its running mean. Zero is none yet.
+        anchor: in a table, a multiple of its first value.
         steps: how many had a gradient.
         gradient_square, momentum_square, direction_square: running squared norms of the gradient,
             of the momentum before the roots, and of that after them.
@@ -263,11 +264,12 @@ def catch_up(fresh: Tensor, gap: Tensor, beta: float) -> Tensor:
 
 
 def input_units(weight: Tensor, scales: Tensor) -> Tensor:
-    """Return each entry's unit: under 1 for a large input, once its weight has shrunk to fit.
+    """Return each entry's unit, which goes from 1 to its column's scale as the weight comes to fit.
 
-    A small input never gets larger steps. It may be noise, or wake up.
+    A small input may be noise, or wake up. So it earns larger steps only as its weight outgrows 1.
     """
-    return scales.maximum(math.sqrt(weight.shape[2]) * weight.abs()).clamp(max=1)
+    down = scales.maximum(math.sqrt(weight.shape[2]) * weight.abs()).clamp(max=1)
+    return scales.minimum(weight.abs()).maximum(down).where(scales > 1, down)
 
 
 def weight_decay(
@@ -277,15 +279,12 @@ def weight_decay(
 
     Weights that are too large for their input decay faster. As that may be an outlier, it is by
     no more than the clip allows a gradient. For the steps in which a table's row was idle, and so
-    learnt nothing, it returns to its first value rather than to zero.
+    learnt nothing, it returns to its anchor rather than to zero.
     """
-    boost = (units / given.scales.clamp(max=1)).clamp(max=math.sqrt(c.HORIZON))
+    boost = (units.clamp(max=1) / given.scales.clamp(max=1)).clamp(max=math.sqrt(c.HORIZON))
     pull = c.DECAY * given.decay * walk * gap.clamp(max=c.HORIZON) * boost
-    if state.anchor is None:
-        return pull / (1 + pull) * weight
-    anchor = state.anchor.where(state.anchor != 0, weight)
-    state.anchor.copy_(anchor.where(state.row_steps == state.steps.clamp(min=1), state.anchor))
-    return pull / (1 + pull) * (weight - (1 - 1 / gap) * anchor)
+    target = 0 if state.anchor is None else (1 - 1 / gap) * state.anchor
+    return pull / (1 + pull) * (weight - target)
 
 
 def look_ahead(weight: Tensor, gap: Tensor, state: Memory, rate: Tensor) -> Tensor:
