@@ -24,6 +24,17 @@ class Module(lightning.LightningModule):
     def configure_optimizers(self) -> KFAC:
         return KFAC(self)
 
+    def validation_step(self, text: Tensor) -> None:
+        self.log("validation", self.model(text)[0], prog_bar=True)
+
+    def on_validation_start(self) -> None:
+        """Validate, and save checkpoints, at the averaged weights."""
+        for optimizer in self.trainer.optimizers:
+            optimizer.eval()
+
+    def on_train_batch_start(self, *_: object) -> None:
+        self.optimizers().train()
+
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
@@ -33,8 +44,9 @@ if __name__ == "__main__":
     args = parser.parse_args()
     lightning.seed_everything(0)
     data = DataLoader(windows(load_text(args.text), 32 * args.steps, 32, seed=0), batch_size=32)
+    held_out = DataLoader(windows(load_text(args.text), 64, 32, seed=1), batch_size=32)
     trainer = lightning.Trainer(
         max_epochs=1, devices=args.devices, logger=False, enable_checkpointing=False
     )
-    trainer.fit(Module(), data)
-    print(f"loss {trainer.callback_metrics['loss']:.3f}")
+    trainer.fit(Module(), data, held_out)
+    print(f"validation loss {trainer.callback_metrics['validation']:.3f}")

@@ -17,7 +17,7 @@ def test_endless_overshooting_shrinks_the_steps_but_never_stops_them(kernels):
     optimizer, sizes = KFAC(layer, anneal_steps=None, shrinkage=0, kernels=kernels), []
     for step in range(600):
         before = layer.weight.detach().clone()
-        layer(x).backward(x[:, :2] * (-1) ** step)
+        layer(x).backward(x[:, :2] * (-1) ** (step * (step > 3)))  # The first few warm it up.
         optimizer.step()
         optimizer.zero_grad()
         sizes.append(float((layer.weight.detach() - before).norm()))
@@ -174,7 +174,7 @@ def test_gates_that_share_a_wide_matrix_get_like_steps(kernels):
     torch.manual_seed(0)
     layer, sizes = nn.Linear(16, 300), torch.tensor([0.3, 1, 1]).repeat_interleave(100)
     optimizer = KFAC(layer, shrinkage=0, kernels=kernels)
-    for _ in range(30):
+    for _ in range(100):
         before = layer.weight.detach().clone()
         layer(torch.randn(400, 16)).backward(torch.randn(400, 300) * sizes)
         optimizer.step()

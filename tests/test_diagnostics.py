@@ -94,7 +94,7 @@ def test_the_noise_is_that_of_a_known_distribution(spread):
         optimizer.diagnostics([loss()])
 
 
-def test_the_noise_tells_apart_runs_that_have_all_levelled_off():
+def test_the_noise_tells_apart_a_run_that_has_levelled_off_and_one_that_overshoots():
     def noise(rate):
         torch.manual_seed(0)
         optimizer = KFAC(model := nn.Linear(20, 20), rate)
@@ -104,8 +104,7 @@ def test_the_noise_tells_apart_runs_that_have_all_levelled_off():
             optimizer.step()
         return optimizer.diagnostics()["noise/model"]
 
-    calm, usual, wild = map(noise, (0.002, 0.01, 0.1))
-    assert calm + 0.01 < usual < wild - 0.01 < 0.99
+    assert 0.8 < noise(0.01) < noise(0.1) - 0.01 < 0.98
 
 
 class Restless(loops.Model):

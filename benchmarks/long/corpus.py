@@ -31,7 +31,7 @@ _DIGESTS = {
 def read(data: Path, name: str) -> bytes:
     content = (data / name).read_bytes()
     if not hashlib.sha256(content).hexdigest().startswith(_DIGESTS[name]):
-        raise ValueError(f"{data / name} is not the published file: see docs/compare.md")
+        raise ValueError(f"{data / name} is not the published file: see benchmarks/README.md")
     return content
 
 
