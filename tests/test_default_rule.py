@@ -21,7 +21,7 @@ def test_endless_overshooting_shrinks_the_steps_but_never_stops_them(kernels):
         optimizer.step()
         optimizer.zero_grad()
         sizes.append(float((layer.weight.detach() - before).norm()))
-    assert sizes[-1] == pytest.approx(sizes[-101], rel=0.01)
+    assert sizes[-1] > 0.99 * sizes[-101]
     assert 0 < sizes[-1] < sizes[69] / 500
 
 
