@@ -110,6 +110,30 @@ def is_exporting() -> bool:
     return torch.compiler._is_exporting_flag if _HAS_EXPORT_FLAG else torch.compiler.is_exporting()
 
 
+# torch.compile.
+forget_compiled = _function("torch._dynamo.reset_code_caches", torch.compiler.reset)
+_skip_code = _function("torch._dynamo.eval_frame.skip_code", _always(False))
+
+
+def never_compile_alone(function: Callable[..., Any]) -> None:
+    """Let torch.compile trace a function as a part of another, but give it no graph of its own."""
+    _skip_code(function.__code__)
+
+
+def opaque(by_identity: dict[int, Any]) -> property:
+    """Return a look-up in a table, which torch.compile reads and guards as a plain attribute.
+
+    It takes a property with a built-in getter for native code, which it does not trace. A class
+    shows ``None`` in its place, or TorchScript would compile it.
+    """
+
+    def look_up(_: property, owner: Any, kind: Any = None) -> Any:
+        return by_identity.get(id(owner))
+
+    never_compile_alone(look_up)
+    return type("Opaque", (property,), {"__get__": partial(look_up)})(id)  # type: ignore[no-any-return]
+
+
 # The running backward pass. A graph that counts as retained costs only a copy.
 graph_is_retained = _function(
     "torch._C._autograd._get_current_graph_task_keep_graph", _always(True)
@@ -222,8 +246,8 @@ def outside_operator() -> AbstractContextManager[None]:
 own_parameters: Callable[[nn.Module], dict[str, nn.Parameter | None]] = _attribute("_parameters")
 own_children: Callable[[nn.Module], dict[str, nn.Module | None]] = _attribute("_modules")
 CompiledModule = _class("torch._dynamo.OptimizedModule")
-#: The methods through which a module's attributes are copied.
-COPIERS = ("__getstate__", "_replicate_for_data_parallel")
+#: The method that runs a module's hooks and its ``forward``.
+CALL = "_call_impl"
 is_joining = _attribute("_join_config.enable")
 default_store = _function("torch.distributed.distributed_c10d._get_default_store")
 replicated_parameters = _attribute("_module_parameters")

@@ -34,9 +34,10 @@ class Traceable(NamedTuple):
 
 
 class Tap:
-    """Has the readers of ``parts`` called in backward, for as long as it lives."""
+    """While it lives, backward calls the readers of ``parts``, which stand in for ``stock``."""
 
-    def __init__(self, parts: Sequence[Traceable]) -> None:
+    def __init__(self, parts: Sequence[Traceable], stock: Callable[..., Any]) -> None:
+        self.stock = stock
         self.parts, self.forward, number = parts, parts[0].forward, next(_NUMBERS)
         # A tensor is an input of the graph, where a number would be compiled into it.
         self.key = torch.tensor(number, device="cpu")
@@ -51,7 +52,7 @@ class Tap:
 
 def tap_whole(tap: Tap, module: nn.Module, input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
     """Call a stock layer whose rows are its input and the gradient at its output."""
-    return tap(0, [input], [type(module).forward(module, input, *args, **kwargs)])[0]
+    return tap(0, [input], [tap.stock(module, input, *args, **kwargs)])[0]
 
 
 @torch.library.custom_op("kfac_gru::read_rows", mutates_args=(), tags=(torch.Tag.cudagraph_unsafe,))

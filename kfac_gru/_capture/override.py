@@ -1,19 +1,13 @@
 """Reach the functional calls inside one module, and leave every other module alone.
 
-While a module has handlers, an instance attribute ``forward`` runs its own ``forward`` under a
-``TorchFunctionMode`` for each. Copies and pickles of the module leave that attribute out.
-
-Hooks would not do: they miss a direct call of ``forward``, TorchScript compiles them, and a pickle
-that holds them needs this package. Global hooks would slow every other model.
+While a module has handlers, its ``forward`` runs under a ``TorchFunctionMode`` for each.
 """
 
 import functools
-import inspect
 import threading
-import uuid
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from types import FunctionType, MethodType
+from itertools import filterfalse
 from typing import Any, ClassVar, Protocol
 
 import torch
@@ -21,7 +15,7 @@ from torch import nn
 from torch.overrides import TorchFunctionMode
 
 from .. import _torch
-from . import replay
+from . import binding, replay
 from .compiled import Tap, Traceable
 
 Function = Callable[..., Any]
@@ -93,16 +87,17 @@ class _StandingIn:
 @contextmanager
 def _restored(record: replay.Record) -> Iterator[None]:
     """Set up a recomputation as its first pass found things."""
-    bare = [module for module in record.calls if _find(module) is None]
-    overrides = [_Override(module) for module in bare]
+    bare = [module for module in record.calls if binding.route(module) is None]
+    for module in bare:
+        binding.bind(module, _Override(module, ()))
     before, _ACTIVE.stand_ins = _ACTIVE.stand_ins, ()
     try:
         with _StandingIn(stand_in for _, stand_in in sorted(record.outer.items())):
             yield
     finally:
         _ACTIVE.stand_ins = before
-        for override in overrides:
-            override.retire()
+        for module in filterfalse(handlers, bare):
+            binding.unbind(module)
 
 
 def is_traced() -> bool:
@@ -111,129 +106,39 @@ def is_traced() -> bool:
 
 
 class _Override:
-    """The instance attributes of one module, and its handlers."""
+    """The handlers of one module, and the ``tap`` that stands in for them under torch.compile."""
 
-    def __init__(self, module: nn.Module) -> None:
-        self.module = module
-        self.handlers: tuple[Handler, ...] = ()
-        self.tap: Tap | None = None  # Stands in for the handlers under torch.compile.
-        self.install()
-
-    def install(self) -> None:
-        """Take the place of the class's ``forward``, or of one that others have put there."""
-        module, own = self.module, vars(self.module).get("forward")
-        self.foreign = None if _is_disguised(own) else own
-        # Tells this ``forward`` from earlier ones, and names where a copy keeps ``foreign``.
-        self.mark = "" if self.foreign is None else f"_wrapped_forward_{uuid.uuid4().hex}"
-        self.forward = MethodType(_disguise(type(module).forward, self.mark), module)
-        copiers = {name: _Copier(self, name) for name in _COPIERS if hasattr(type(module), name)}
-        vars(module).update(copiers, forward=self.forward)
-
-    def inner(self, *args: Any, **kwargs: Any) -> Any:
-        if self.foreign is not None:
-            return self.foreign(*args, **kwargs)
-        return type(self.module).forward(self.module, *args, **kwargs)
-
-    def use(self, handlers: Iterable[Handler]) -> None:
-        """Replace the handlers."""
+    def __init__(self, module: nn.Module, handlers: Iterable[Handler]) -> None:
         self.handlers = tuple(sorted(handlers, key=lambda handler: handler.rank))
-        parts = [part for h in self.handlers if (part := h.traceable(self.module))]
-        whole = parts and len(parts) == len(self.handlers) and self.foreign is None
-        self.tap = Tap(parts) if whole else None
+        parts = [part for handler in self.handlers if (part := handler.traceable(module))]
+        is_whole = parts and len(parts) == len(self.handlers)
+        self.tap = Tap(parts, binding.stock_forward(type(module))) if is_whole else None
 
-    def retire(self) -> None:
-        """With no handlers, leave the module, unless others have wrapped ``forward`` since."""
-        if not self.handlers and vars(self.module).get("forward", self.forward) is self.forward:
-            self.restore(vars(self.module))
-
-    def restore(self, attributes: dict[str, Any]) -> dict[str, Any]:
-        """Take all trace of this object out of a module's attributes."""
-        for name in _COPIERS:
-            attributes.pop(name, None)
-        if attributes.get("forward") is self.forward:
-            del attributes["forward"]
-            if self.foreign is not None:
-                attributes["forward"] = self.foreign
-        elif "forward" in attributes and self.foreign is not None:
-            attributes.update({self.mark: self.foreign})
-        return attributes
-
-
-_COPIERS = (*_torch.COPIERS, "__deepcopy__")
-
-
-class _Copier:
-    """Stands in for a method through which a module's attributes are copied."""
-
-    def __init__(self, override: _Override, name: str) -> None:
-        self.override, self._name = override, name
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return getattr, (self.override.module, self._name)
-
-    def __call__(self, *args: Any) -> Any:
-        """Call the class's method while the module is stock."""
-        module = self.override.module
-        ours = {n: vars(module)[n] for n in (*_COPIERS, "forward") if n in vars(module)}
-        self.override.restore(vars(module))
-        try:
-            copy = getattr(type(module), self._name)(module, *args)
-            return dict(copy) if copy is vars(module) else copy
-        finally:
-            vars(module).update(ours)
-            vars(module).pop(self.override.mark, None)
-
-
-def _find(module: nn.Module) -> _Override | None:
-    # Another library may have wrapped ``forward`` since, so that attribute does not tell.
-    copier = module.__dict__.get("__getstate__")
-    # A class that copies its attributes by itself may have handed on another module's.
-    is_own = isinstance(copier, _Copier) and copier.override.module is module
-    return copier.override if is_own else None  # type: ignore[union-attr]
-
-
-def _disguise(stock: Function, mark: str) -> Function:
-    """Return :func:`_run` with the source and the names of ``stock``, which TorchScript reads."""
-    run = _run
-
-    def forward(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
-        return run(self, mark, args, kwargs)
-
-    names = getattr(stock, "__globals__", {})
-    if getattr(stock, "__closure__", None):
-        names = {**names, **inspect.getclosurevars(stock).nonlocals}
-    return functools.wraps(stock)(
-        FunctionType(forward.__code__, names, None, None, forward.__closure__)
-    )
-
-
-def _is_disguised(forward: Any) -> bool:
-    return isinstance(forward, MethodType) and getattr(forward, "__code__", None) is _DISGUISED
-
-
-def _run(module: nn.Module, mark: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    override = _find(module)
-    # A wrapper of others may hold a ``forward`` of ours that was copied with it, or has retired.
-    if override is None or (override.foreign is not None and mark != override.mark):
-        if (wrapped := module.__dict__.get(mark)) is not None:
-            return wrapped(*args, **kwargs)
-        return type(module).forward(module, *args, **kwargs)
-    if _torch.is_exporting():
-        return override.inner(*args, **kwargs)
-    if torch.compiler.is_compiling():
-        if override.tap is not None:
-            return override.tap.forward(override.tap, module, *args, **kwargs)
-        if not any(handler.wants(module, args) for handler in override.handlers):
-            return override.inner(*args, **kwargs)
-    return _run_eagerly(override, args, kwargs)
-
-
-_DISGUISED = _disguise(_run, "").__code__
+    def __call__(
+        self, inner: Function, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Any:
+        """Call a ``forward`` of the module's classes, or all that calling the module does."""
+        is_needless = inner.__name__ == _torch.CALL and "forward" not in module.__dict__
+        if is_needless or _torch.is_exporting():
+            return inner(module, *args, **kwargs)
+        if torch.compiler.is_compiling():
+            if (tap := self.tap) is not None and tap.stock is inner:
+                if torch.is_grad_enabled():
+                    return tap.forward(tap, module, *args, **kwargs)
+                return inner(module, *args, **kwargs)
+            if not any(handler.wants(module, args) for handler in self.handlers):
+                return inner(module, *args, **kwargs)
+        return _run_eagerly(self, inner, module, args, kwargs)
 
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]
-def _run_eagerly(override: _Override, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    module = override.module
+def _run_eagerly(
+    override: _Override,
+    inner: Function,
+    module: nn.Module,
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+) -> Any:
     if _torch.is_transformed():
         wanted = []
     elif _torch.is_recomputing():
@@ -242,7 +147,7 @@ def _run_eagerly(override: _Override, args: tuple[Any, ...], kwargs: dict[str, A
         wanted = [handler for handler in override.handlers if handler.wants(module, args)]
         if (frame := _torch.checkpoint_frame()) is not None:
             replay.record(frame, _restored).calls[module].append(wanted)
-    call = functools.partial(override.inner, *args, **kwargs)
+    call = functools.partial(inner, module, *args, **kwargs)
     for handler in wanted:
         call = functools.partial(handler.around, module, call)
     with _StandingIn([handler.stand_in for handler in wanted]):
@@ -251,21 +156,19 @@ def _run_eagerly(override: _Override, args: tuple[Any, ...], kwargs: dict[str, A
 
 def handlers(module: nn.Module) -> tuple[Handler, ...]:
     """Return the handlers of a module."""
-    override = _find(module)
-    return () if override is None else override.handlers
+    override = binding.route(module)
+    return override.handlers if isinstance(override, _Override) else ()
 
 
 def attach(module: nn.Module, handler: Handler) -> None:
-    """Give a module a handler, unless it has that one. Puts back a ``forward`` that was deleted."""
-    override = _find(module) or _Override(module)
-    if "forward" not in vars(module):
-        override.install()
-    if handler not in override.handlers:
-        override.use([*override.handlers, handler])
+    """Give a module a handler, unless it has that one. The handler must not refer to the module."""
+    if handler not in (own := handlers(module)):
+        binding.bind(module, _Override(module, [*own, handler]))
 
 
 def detach(module: nn.Module, handler: Handler) -> None:
-    """Take a handler away, if it is there. With the last one, the module is stock again."""
-    if (override := _find(module)) is not None:
-        override.use(other for other in override.handlers if other != handler)
-        override.retire()
+    """Take a handler away, if it is there."""
+    if rest := [other for other in handlers(module) if other != handler]:
+        binding.bind(module, _Override(module, rest))
+    else:
+        binding.unbind(module)

@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import nn
 
-from . import override
+from . import binding, override
 from .fused import Fuser, is_recurrent
 
 Handlers = Mapping[nn.Module, Sequence[override.Handler]]
@@ -17,6 +17,7 @@ class Watcher:
     def __init__(self) -> None:
         self._captures: Handlers = {}
         self._fusers: Handlers = {}
+        binding.USERS.add(self)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Watcher, (), (self._captures, list(self._fusers))
@@ -28,6 +29,8 @@ class Watcher:
     def __del__(self) -> None:
         self.watch({})
         self.fuse(())
+        binding.USERS.discard(self)
+        binding.tidy()
 
     @property
     def on(self) -> bool:
@@ -46,9 +49,9 @@ class Watcher:
         self._captures = captures
 
     def repair(self) -> None:
-        """Attach again where other code has deleted a module's ``forward``."""
-        for handlers in (self._fusers, self._captures):
-            _exchange({}, {m: own for m, own in handlers.items() if "forward" not in vars(m)})
+        """Reach the modules again whose ``forward`` other code has replaced."""
+        for module in (*self._fusers, *self._captures):
+            binding.reach(module)
 
 
 def _exchange(old: Handlers, new: Handlers) -> None:

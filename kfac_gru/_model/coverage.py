@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from .._curvature.site import Site
 from .._update.rule import Gradients
-from .plan import EXCLUDED, Plan
+from .plan import EXCLUDED, Plan, inside
 
 _RECURRENT = ("RNN", "GRU", "LSTM", "RNNCell", "GRUCell", "LSTMCell")
 
@@ -56,7 +56,7 @@ def _warn_of_few_blocks(plan: Plan, grads: Gradients) -> None:
     blocks = [(site, block) for site in plan.sites for block in site.blocks]
     served = {block.weight for _, block in blocks}
     outer = {block.weight for site, block in blocks if site.is_head or block.kind == "embedding"}
-    recurrent = {p for module in filter(_is_recurrent, plan.modules) for p in module.parameters()}
+    recurrent = {p for module in filter(_is_recurrent, plan.modules) for p in inside(module)}
     for weights in (trained & recurrent, trained - outer):
         missing = sorted(weights - served, key=lambda p: (-p.numel(), plan.names[p]))
         if 2 * sum(p.numel() for p in missing) > sum(p.numel() for p in weights):

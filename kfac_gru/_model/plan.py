@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
+from torch.nn.parameter import is_lazy
 
 from .. import _torch
 from .._capture.base import Capture
@@ -56,7 +57,7 @@ class Plan:
     """The captures of a model's layers, for one list of parameters. A change makes a new plan.
 
     Attributes:
-        parameters: those in the optimizer's groups.
+        parameters: those in the optimizer's groups, but for lazy ones that have no shape yet.
         names: of these and of the model's other parameters.
         reasons: for a parameter, why it has no block if it turns out to have none.
         seekers: the handlers that look for weights outside a layer's own call, by module.
@@ -87,7 +88,7 @@ class Plan:
 
     def fits(self, parameters: Sequence[Tensor]) -> bool:
         """Tell whether the groups are as planned, and each layer holds its trained parameters."""
-        if self._shapes is None or self._shapes != [(id(p), p.shape) for p in parameters]:
+        if self._shapes != [(id(p), p.shape) for p in shaped(parameters)]:
             return False
         for module, held in self._held.items():
             if not _holds(module, held):
@@ -104,7 +105,7 @@ class Plan:
         """Tell whether a new module has taken an old one's place, and some of its parameters."""
         for children, name, child in self._edges:
             now = children.get(name)
-            if now is not child and now is not None and {*child.parameters()} & {*now.parameters()}:
+            if now is not child and now is not None and {*inside(child)} & {*inside(now)}:
                 return True
         return False
 
@@ -120,7 +121,7 @@ class Plan:
 
         With ``search``, owners that were once looked up are looked up again.
         """
-        scope, first = self.scope, not self.names
+        scope, first, parameters = self.scope, not self.names, shaped(parameters)
         catalog, excluded = Catalog(recipe, recorder.kernels), set(self._excluded)
         plan = Plan(scope, catalog, parameters=list(parameters), _excluded=excluded)
         if not scope.search:
@@ -137,7 +138,8 @@ class Plan:
                 plan.modules.setdefault(module, path)
                 if any(_matches(item, path, module) for item in scope.exclude):
                     plan._excluded.add(module)
-        for children in map(_torch.own_children, plan.modules):
+        plain = (m for m in plan.modules if not isinstance(m, torch.jit.ScriptModule))
+        for children in map(_torch.own_children, plain):
             plan._edges += [
                 (children, name, own) for name, own in children.items() if own is not None
             ]
@@ -162,19 +164,16 @@ class Plan:
 
     def _name(self, recipe: Recipe) -> set[Tensor]:
         """Name all parameters, refuse the impossible, and return those that may get a block."""
-        excluded = {parameter for module in self._excluded for parameter in module.parameters()}
+        excluded = {parameter for module in self._excluded for parameter in inside(module)}
         for module, path in self.modules.items():
-            if isinstance(module, nn.DataParallel):
-                raise TypeError("nn.DataParallel hides its replicas: use DistributedDataParallel")
-            for name, parameter in module.named_parameters(path, recurse=False):
+            for name, parameter in nn.Module.named_parameters(module, path, recurse=False):
+                if is_lazy(parameter):
+                    continue
                 self.names.setdefault(parameter, name)
                 reason = _reason(module, name, parameter, recipe)
                 self.reasons.setdefault(parameter, EXCLUDED if parameter in excluded else reason)
         for tensor in self.parameters:
             self.names.setdefault(tensor, f"(parameter {len(self.names)})")
-        for tensor, name in self.names.items():
-            if nn.parameter.is_lazy(tensor):
-                raise ValueError(f"{name} is lazy: run one forward pass before the optimizer")
         for tensor, name in ((tensor, self.names[tensor]) for tensor in self.parameters):
             if tensor.is_complex():
                 raise TypeError(f"{name} is complex; store it as real pairs")
@@ -186,7 +185,7 @@ class Plan:
         return {p for p in self.names if p not in excluded and p.numel()}
 
     def _declare(self, free: set[Tensor], last: "Plan", recorder: Recorder) -> None:
-        layers = [module for module in self.modules if capture_type(module)]
+        layers = [m for m in self.modules if capture_type(m) and not any(map(is_lazy, inside(m)))]
         self._held = {
             part: dict(_torch.own_parameters(part)) for m in layers for part in m.modules()
         }
@@ -197,7 +196,7 @@ class Plan:
             for module, capture in last.captures.items()
             if self.modules.get(module) == last.modules[module]
             and all(_holds(part, last._held.get(part, {})) for part in module.modules())
-            and resized.isdisjoint(map(id, module.parameters()))
+            and resized.isdisjoint(map(id, inside(module)))
         }
         for block in (b for c in kept.values() for site in c.sites for b in site.blocks):
             free -= {block.weight, block.bias}
@@ -232,7 +231,7 @@ class Plan:
         wanted |= {p: declared[p] for p in self.findings.sought if p not in catalog.linear}
         wanted |= {p: products for p in self.findings.sought if p in catalog.linear}
         for module in filter(_may_multiply, self.modules if wanted else ()):
-            own = {wanted[p]: None for p in module.parameters() if p in wanted}
+            own = {wanted[p]: None for p in inside(module) if p in wanted}
             if (capture := self.captures.get(module)) is not None and capture.sites:
                 own = {h: None for h in own if h.stand_in != capture.stand_in}
             if own:
@@ -255,6 +254,16 @@ class Plan:
             )
 
 
+def shaped(parameters: Iterable[Tensor]) -> list[Tensor]:
+    """Leave out the lazy parameters that still wait for their first batch."""
+    return [p for p in parameters if type(p) is nn.Parameter or not is_lazy(p)]
+
+
+def inside(module: nn.Module) -> Iterator[Tensor]:
+    """Yield all parameters of a module, however its class lists them."""
+    return (parameter for _, parameter in nn.Module.named_parameters(module))
+
+
 def _holds(module: nn.Module, held: _Held) -> bool:
     now = _torch.own_parameters(module)
     return now.keys() == held.keys() and [*map(id, now.values())] == [*map(id, held.values())]
@@ -269,7 +278,7 @@ def _may_multiply(module: nn.Module) -> bool:
 
 
 def _is_wrapper(module: nn.Module) -> bool:
-    return isinstance(module, DistributedDataParallel | _torch.CompiledModule)
+    return isinstance(module, DistributedDataParallel | nn.DataParallel | _torch.CompiledModule)
 
 
 def _unwrap(module: nn.Module) -> nn.Module:
@@ -277,7 +286,7 @@ def _unwrap(module: nn.Module) -> nn.Module:
 
 
 def _named_modules(module: nn.Module, path: str = "") -> Iterator[tuple[str, nn.Module]]:
-    """Walk a model. Names leave out the wrappers of DDP and ``torch.compile``."""
+    """Walk a model. Names leave out the wrappers of data parallelism and ``torch.compile``."""
     yield path, module
     for name, child in module.named_children():
         yield from _named_modules(child, path if _is_wrapper(module) else join(path, name))
@@ -288,7 +297,7 @@ def _matches(item: Exclusion, path: str, module: nn.Module) -> bool:
 
 
 def _reason(module: nn.Module, name: str, parameter: Tensor, recipe: Recipe) -> str:
-    if recipe._is_default and not nn.parameter.is_lazy(parameter) and parameter.dim() > 1:
+    if recipe._is_default and parameter.dim() > 1:
         if isinstance(module, torch.jit.ScriptModule):
             return "TorchScript hides its products"
         return "in no real matrix product so far, unless torch.compile hid it"

@@ -270,7 +270,8 @@ def test_a_step_without_statistics_runs_the_stock_model():
 
 def test_a_layer_that_is_never_called_says_so():
     def bypass(model, words):
-        y = nn.GRU.forward(model.gru, model.embed(words))[0]
+        state, weights = torch.zeros(1, len(words), 8).double(), [*model.gru.parameters()]
+        y = torch.gru(model.embed(words), state, weights, True, 1, 0.0, True, False, True)[0]
         loss_of(model.head(model.norm(y)), words).backward()
 
     with pytest.warns(match="gru.l0 has a gradient, but no call") as caught:

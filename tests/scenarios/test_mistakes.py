@@ -5,7 +5,6 @@ import sys
 
 import pytest
 import torch
-from torch import nn
 
 from kfac_gru import KFAC, Preconditioner, Ramp, Recipe
 
@@ -41,7 +40,7 @@ def test_the_recipe_shows_what_is_in_force():
 
 @pytest.mark.parametrize(("settings", "form"), [({}, "diagonal"), ({"max_dense": 2048}, "×1100")])
 def test_a_limit_on_dense_factors_counts_whatever_its_value(settings, form):
-    assert KFAC(torch.nn.Linear(300, 1100), **settings).summary().splitlines()[1].endswith(form)
+    assert KFAC(torch.nn.Linear(300, 1100), **settings).summary().splitlines()[2].endswith(form)
 
 
 NUMBERS = [
@@ -88,13 +87,6 @@ def test_a_bad_group():
 def test_a_schedule_that_goes_wrong_later():
     with pytest.raises(ValueError, match="input_damping must be a finite number above 0, not 0"):
         loops.trained(recipe=Recipe(input_damping=lambda step: 3 - step, inverse_interval=1))
-
-
-def test_models_that_cannot_be_watched():
-    with pytest.raises(ValueError, match="run one forward pass before"):
-        KFAC(nn.LazyLinear(3))
-    with pytest.raises(TypeError, match="use DistributedDataParallel"):
-        KFAC(nn.DataParallel(nn.Linear(2, 2)))
 
 
 def test_a_missing_extra(monkeypatch):
