@@ -15,6 +15,8 @@ from kfac_gru import KFAC
 
 from .. import loops
 
+QUIET = {"logger": False, "enable_progress_bar": False, "accelerator": "cpu"}
+
 
 class Words(torch.utils.data.Dataset):
     def __len__(self):
@@ -163,8 +165,7 @@ def neuralforecast(folder, stage):
         forecast = NeuralForecast.load(str(folder / "forecast"))
     else:
         sizes = {"encoder_hidden_size": 8, "decoder_hidden_size": 8, "max_steps": 10}
-        quiet = {"logger": False, "enable_progress_bar": False, "accelerator": "cpu"}
-        model = GRU(4, 12, optimizer=KFAC, learning_rate=0.01, **sizes, **quiet)
+        model = GRU(4, 12, optimizer=KFAC, learning_rate=0.01, **sizes, **QUIET)
         (forecast := NeuralForecast([model], freq=1)).fit(series)
     if stage == "half":
         forecast.save(str(folder / "forecast"))
@@ -174,7 +175,54 @@ def neuralforecast(folder, stage):
     return forecast.models[0], built[-1]
 
 
-JOBS = {j.__name__: j for j in (sb3, skorch, transformers, lightning, accelerate, neuralforecast)}
+def darts(folder, stage):
+    from darts import TimeSeries
+    from darts.models import RNNModel
+    from darts.utils.serialization import safe_globals
+
+    series, file = TimeSeries.from_values(torch.arange(60.0).sin().numpy()), str(folder / "rnn.pt")
+    if stage == "resume":
+        with safe_globals([KFAC]):
+            model = RNNModel.load(file)
+    else:
+        ours = {"optimizer_cls": KFAC, "optimizer_kwargs": {"lr": 0.01}}
+        sizes = {"hidden_dim": 8, "training_length": 8, "batch_size": 16}
+        model = RNNModel(6, "GRU", random_state=0, pl_trainer_kwargs=QUIET, **ours, **sizes)
+        model.fit(series, epochs=2)
+    if stage == "half":
+        model.save(file)
+    else:
+        model.fit(series, epochs=4, dataloader_kwargs={"shuffle": False})
+    return model.model, model.trainer.optimizers[0]
+
+
+def forecasting(folder, stage):
+    import lightning
+    import pandas
+    from pytorch_forecasting import RecurrentNetwork, TimeSeriesDataSet
+
+    frame = pandas.DataFrame({"series": 0, "time": range(60), "y": torch.arange(60.0).sin()})
+    data = TimeSeriesDataSet(
+        frame, "time", "y", ["series"], max_encoder_length=8, time_varying_unknown_reals=["y"]
+    )
+    file = folder / "half.ckpt"
+    torch.manual_seed(0)
+    if stage == "resume":
+        model = RecurrentNetwork.load_from_checkpoint(file)
+    else:
+        sizes = {"cell_type": "GRU", "hidden_size": 8, "dropout": 0.0}
+        model = RecurrentNetwork.from_dataset(data, optimizer=KFAC, learning_rate=0.01, **sizes)
+    epochs = 2 if stage == "half" else 4
+    trainer = lightning.Trainer(max_epochs=epochs, enable_checkpointing=False, **QUIET)
+    batches = data.to_dataloader(batch_size=16, shuffle=False)
+    trainer.fit(model, batches, ckpt_path=file if stage == "resume" else None, weights_only=False)
+    if stage == "half":
+        trainer.save_checkpoint(file)
+    return model, trainer.optimizers[0]
+
+
+_JOBS = sb3, skorch, transformers, lightning, accelerate, neuralforecast, darts, forecasting
+JOBS = {job.__name__: job for job in _JOBS}
 
 if __name__ == "__main__":
     name, folder, phase = sys.argv[1:]
