@@ -8,9 +8,11 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from . import _torch
 from ._capture.recorder import in_graph_capture
 from ._curvature import averaging
 from ._curvature.block import Factors
+from ._model.plan import shaped
 from ._recipe import Recipe
 from ._report import diagnostics, summary
 from ._state import layout
@@ -48,6 +50,7 @@ class SharedMethods:
     def _pull_for_step(self) -> Engine:
         """Do as :meth:`_pull` does, and give blocks to the weights just found. Collective."""
         engine = self._pull()
+        self._store.is_torn = True
         if findings := engine.news():
             self._store.replan(findings, self.state, self.param_groups, search=False)
         return engine
@@ -74,7 +77,7 @@ class SharedMethods:
         """Before a forward pass, catch up with other code's changes to the model's modules."""
         engine = self._engine
         if engine.plan.is_rewired() and engine.plan.fits(
-            [p for group in self.param_groups for p in group["params"]]
+            shaped(p for group in self.param_groups for p in group["params"])
         ):
             self._store.pull(self.state, self.param_groups)
             self._store.replan(engine.plan.findings, self.state, self.param_groups, search=False)
@@ -84,7 +87,13 @@ class SharedMethods:
         """Copy the dictionaries of a state, which later steps would refill."""
         # That package loads into the tensors of a new optimizer, which cannot know a root's rank.
         copy = layout.padded if "torch.distributed.checkpoint" in sys.modules else dict
-        return {key: copy(own) if isinstance(own, dict) else own for key, own in state.items()}
+        state = {key: copy(own) if isinstance(own, dict) else own for key, own in state.items()}
+        if _torch.is_saving_by_keys() and self.recipe._is_default:
+            parameters = (p for group in self.param_groups for p in group["params"])
+            places = {p: place for place, p in enumerate(parameters) if place in state}
+            entries = layout.packed(self._engine.plan, {p: state[i] for p, i in places.items()})
+            state |= {places[p]: entry for p, entry in entries.items()}
+        return state
 
     def _push_all(self) -> None:
         self._store.pull(self.state, self.param_groups)

@@ -45,6 +45,9 @@ EARLY_ROWS = 2**20
 #: Inputs that lie within this ratio are alike, and stay as they are.
 INPUT_BAND = 3.0
 
+#: The rows that a block is taken to have if its factors come from its gradient.
+ASSUMED_ROWS = 1024
+
 # Not fitted.
 #: The default ``lr``. A lower one anneals less.
 BASE_RATE = 0.01

@@ -158,6 +158,8 @@ class KFAC(SharedMethods, Optimizer):
                 "a few steps before the capture"
             )
         groups = {p: group for group in self.param_groups for p in group["params"]}
+        if any(group["weight_decay"] for group in self.param_groups):
+            groups |= {p: groups[p] | {"weight_decay": 0.0} for p in groups if _torch.is_exempt(p)}
         climbing = {p for p, group in groups.items() if group.get("maximize")}
         scale, overflow = getattr(self, "grad_scale", None), getattr(self, "found_inf", None)
         try:
@@ -166,8 +168,10 @@ class KFAC(SharedMethods, Optimizer):
                     grads = step.checked.raw
                     grads |= {p: -grads[p] for p in climbing & grads.keys()}
                     rule_of(self.recipe).step(step, self.state)
+                    self._store.counts.advance(step.checked, self.state)
         finally:
             self._push_after_step()
+        self._store.is_torn = False
         return loss
 
     def eval(self) -> None:

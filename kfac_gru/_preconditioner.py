@@ -4,10 +4,12 @@ from collections import defaultdict
 from collections.abc import Iterable
 from typing import Any
 
+import torch
 from torch import nn
 from torch.optim import Optimizer
 
 from ._base import SharedMethods
+from ._curvature.block import as_real
 from ._model.plan import Exclusion, Scope
 from ._recipe import Recipe, Schedule, resolve
 from ._step.engine import Engine
@@ -80,13 +82,16 @@ class Preconditioner(SharedMethods):
             groups = self._optimizer.param_groups if self._optimizer else []
             step = engine.begin({p: group for group in groups for p in group["params"]}, wait=True)
             self._push_after_step()
+            self._store.is_torn = False
             if step is None:
                 self._model.zero_grad()
                 return False
             checked = step.checked
             for parameter, value in (checked.grads | rule_of(self.recipe).directions(step)).items():
                 assert parameter.grad is not None
-                value = unless_pruned(value, parameter, checked.grads[parameter])
+                value = unless_pruned(value, as_real(parameter), checked.grads[parameter])
+                if parameter.is_complex():
+                    value = torch.view_as_complex(value.contiguous())
                 if parameter.grad.is_sparse:
                     parameter.grad = value.to(parameter.dtype).to_sparse(1)
                 else:

@@ -6,6 +6,8 @@ slowly, or it raises, when it is first needed, an error that names it and the to
 
 import pkgutil
 import re
+import sys
+import traceback
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager
@@ -65,6 +67,7 @@ def _one_by_one(method: str) -> Callable[..., Any]:
 # Arithmetic on lists of tensors.
 each_norm = _function("torch._foreach_norm", _one_by_one("norm"))
 each_copy_ = _function("torch._foreach_copy_", _one_by_one("copy_"))
+each_add_ = _function("torch._foreach_add_", _one_by_one("add_"))
 each_div_ = _function("torch._foreach_div_", _one_by_one("div_"))
 
 # What native code may touch. Without an answer, the call is left to torch.
@@ -263,11 +266,25 @@ def is_sharded(parameter: Tensor) -> bool:
     return hasattr(parameter, "device_mesh") or hasattr(parameter, "_fsdp_flattened")
 
 
+def is_exempt(parameter: Tensor) -> bool:
+    """Tell whether a parameter has the mark by which state-space models ask for no decay."""
+    return bool(getattr(parameter, "_no_weight_decay", False))
+
+
 def list_recurrent_weights(layer: nn.RNNBase, names: Iterable[list[str]]) -> None:
     """Tell a recurrent layer the names of its parameters, for each layer and direction."""
     layer._all_weights = list(names)
     layer._flat_weights_names = [name for own in layer._all_weights for name in own]
     _attribute("_init_flat_weights")(layer)()
+
+
+def is_saving_by_keys() -> bool:
+    """Tell whether ``torch.distributed.checkpoint`` asks for a state, and does not flatten it."""
+    frames = [frame for frame, _ in traceback.walk_stack(sys._getframe())]
+    package = "torch.distributed.checkpoint."
+    theirs = [f for f in frames if str(f.f_globals.get("__name__")).startswith(package)]
+    options = (frame.f_locals.get("info") for frame in theirs)
+    return bool(theirs) and not any(getattr(o, "flatten_optimizer_state_dict", 0) for o in options)
 
 
 def unscales_by_itself(optimizer: type[_T]) -> type[_T]:

@@ -290,16 +290,19 @@ class Scriptable(nn.Module):
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
-def test_one_warning_when_most_recurrent_weights_have_no_block():
+def test_a_scripted_part_takes_its_curvature_from_the_gradient():
     model = new_model(lambda: loops.Model(torch.jit.script(Scriptable())))
     optimizer = KFAC(model)
-    with pytest.warns(match="most recurrent or hidden weights have no block") as caught:
+    with warnings.catch_warnings(action="error"):
         run(model, optimizer, range(5))
-    assert len(caught) == 1
-    assert "Adam-style: TorchScript hides its products" in optimizer.summary()
+    assert from_gradient(optimizer) == ["gru.matrix"]
 
 
-def test_a_matrix_that_multiplies_nothing_follows_adam_in_silence():
+def from_gradient(optimizer):
+    return [line.split()[0] for line in optimizer.summary().splitlines() if " gradient " in line]
+
+
+def test_so_does_a_matrix_that_multiplies_nothing():
     class Placed(loops.Model):
         def __init__(self):
             super().__init__()
@@ -312,7 +315,7 @@ def test_a_matrix_that_multiplies_nothing_follows_adam_in_silence():
     optimizer = KFAC(model)
     with warnings.catch_warnings(action="error"):
         run(model, optimizer, range(3))
-    assert "Adam-style: in no real matrix product so far" in optimizer.summary()
+    assert from_gradient(optimizer) == ["places"]
 
 
 class Using(nn.Module):
@@ -333,13 +336,12 @@ UNSERVED = {
 }
 
 
-@pytest.mark.filterwarnings("ignore:most recurrent")
 @pytest.mark.parametrize("use", UNSERVED.values(), ids=UNSERVED)
-def test_a_product_that_has_no_rows_of_its_own_leaves_the_weight_to_adam(use):
+def test_a_product_that_has_no_rows_of_its_own_leaves_the_weight_to_its_gradient(use):
     model, x = Using(use), torch.randn(4, 5, 8)
     optimizer, before = KFAC(model), model.first.detach().clone()
     run(model, optimizer, range(2), lambda m, _: m(x).square().mean().backward())
-    assert list(optimizer.factors()) == ["layer"]
+    assert from_gradient(optimizer)[0] == "first"
     assert model.first.ne(before).all()
 
 

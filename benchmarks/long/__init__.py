@@ -27,6 +27,7 @@ from . import (
     handwritten,
     language,
     lengths,
+    linear,
     matching,
     merged,
     mixture,
@@ -64,6 +65,8 @@ CONFIRM = (
 SPECIAL = ("rare", "units", "teacher", "pendulum", "batch512", "epochs512", "wide", "scarce")
 #: A GRU written with `@`: plain, with weight drop, and with layer normalization.
 HANDWRITTEN = ("byhand", "weightdrop", "layernorm", "wavedrop", "wavenorm")
+#: Linear recurrences, with gates, selection or complex poles.
+LINEAR = ("mingru", "selective", "poles")
 #: Tasks that are there to show training with no scheduler.
 UNSCHEDULED = ("scarce",)
 
@@ -97,6 +100,9 @@ _BUILDERS: dict[str, Callable[[Path], Task]] = {
     "layernorm": partial(handwritten.characters, "layernorm", norm=True),
     "wavedrop": partial(handwritten.speech, "wavedrop", drop=0.2),
     "wavenorm": partial(handwritten.speech, "wavenorm", norm=True),
+    "mingru": linear.mingru,
+    "selective": linear.selective,
+    "poles": linear.poles,
     "bandwidth": spectra.bandwidth,
     "keywords": spectra.keywords,
     "letters": language.letters,
@@ -148,6 +154,9 @@ _STARTS = {
     "layernorm": (0.02, 0.1),
     "wavedrop": (0.01, 0.01),
     "wavenorm": (0.01, 0.01),
+    "mingru": (0.005, 0.01),
+    "selective": (0.02, 0.3),
+    "poles": (0.02, 0.01),
     "merged": (0.01, 0.01),
     "upcoming": (0.01, 0.03),
     "pointer": (0.01, 0.03),
@@ -157,7 +166,7 @@ _STARTS = {
 def load(name: str, data: str | PathLike[str]) -> Task:
     """Build a task from the files in the folder `data`.
 
-    Besides those of the four lists there is "forgetting": "finetune", validated on the old text.
+    Besides those of the lists there is "forgetting": "finetune", validated on the old text.
     """
     if name not in _BUILDERS:
         raise ValueError(f"unknown task '{name}'; choose from {', '.join(_BUILDERS)}")

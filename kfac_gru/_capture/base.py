@@ -133,7 +133,7 @@ class Capture(ABC):
         def claim(name: str | None) -> Tensor | None:
             is_pruned = recipe._is_default and f"{name}{suffix}_mask" in buffers
             parameter = _torch.own_parameters(module).get(f"{name}{suffix}" + "_orig" * is_pruned)
-            if parameter not in free:
+            if parameter not in free or parameter.is_complex():
                 return None
             free.remove(parameter)
             return parameter

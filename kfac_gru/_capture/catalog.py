@@ -7,7 +7,7 @@ from torch import Tensor
 
 from .._curvature.site import Site
 from .._recipe import Recipe
-from .forms import Form
+from .forms import Form, is_matrix
 from .placement import Placement
 
 
@@ -19,6 +19,7 @@ class Catalog:
         free: the names of the trained parameters that have no block.
         linear: the sites that linear layers declare, by weight.
         found: the form and site of each other weight that has been seen in use.
+        bare: the same of the matrices that have been seen in none. They count as free.
         new: those of ``found`` that the plan lacks.
         is_open: whether this step may add to them.
         muted: the parameters whose parametrization is running.
@@ -30,6 +31,7 @@ class Catalog:
     free: dict[Tensor, str] = field(default_factory=dict)
     linear: dict[Tensor, Site] = field(default_factory=dict)
     found: dict[Tensor, tuple[Form, Site]] = field(default_factory=dict)
+    bare: dict[Tensor, tuple[Form, Site]] = field(default_factory=dict)
     new: list[Tensor] = field(default_factory=list)
     is_open: bool = False
     muted: frozenset[Tensor] = frozenset()
@@ -44,7 +46,14 @@ class Catalog:
 
     def may_find(self, weight: Tensor) -> bool:
         """Tell whether a tensor is a matrix that may now get a block."""
-        return self.is_open and weight in self.free and weight.dim() > 1 and weight.requires_grad
+        is_free = self.is_open and weight in self.free and not weight.is_complex()
+        return is_free and weight.dim() > 1 and weight.requires_grad
+
+    def unseen(self) -> list[Tensor]:
+        """Return the matrices that have a dense gradient, though no product has shown them."""
+        matrices = (p for p in self.free if is_matrix(p) and p not in self.bare)
+        grads = ((p, p.grad) for p in matrices if p.grad is not None)
+        return [p for p, grad in grads if not (grad.is_sparse or grad.is_meta) and grad.any()]
 
     def trimmed(self, form: Form) -> Form:
         """Return a form without a bias or a scale that is not free, or that does not fit."""
@@ -60,13 +69,13 @@ class Catalog:
 
     def add(self, weight: Tensor, form: Form, site: Site | None = None) -> Site:
         """Give a free weight a block, in a new site unless one is given."""
-        name = self.free.pop(weight)
+        name = self.free[weight] if form.is_bare else self.free.pop(weight)
         for other in (p for p in (form.bias, form.scale) if p is not None):
             del self.free[other]
         if site is None:
             site = Site(name, name)
             form.add_block(site, weight, self.recipe, self.kernels)
-        self.found[weight] = form, site
+        (self.bare if form.is_bare else self.found)[weight] = form, site
         return site
 
     def discover(self, weight: Tensor, form: Form, site: Site | None = None) -> Site:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from .. import _constants
-from .._curvature.block import Arrangement, Block, Kind, Side
+from .._curvature.block import Arrangement, Block, Kind, Side, as_real
 from .._curvature.cost import is_dense
 from .._curvature.factor import Factor
 from .._curvature.site import CONSTANT, Site
@@ -32,6 +32,11 @@ class Matrix(NamedTuple):
 LINEAR = Matrix("weight", "bias", ("",), ("a", (0,)), ("g", (0,)))
 
 
+def is_matrix(weight: Tensor) -> bool:
+    """Tell whether a parameter extends in two or more dimensions."""
+    return sum(size > 1 for size in weight.shape) > 1
+
+
 def row_counts(matrices: Sequence[Matrix]) -> dict[str, int]:
     """Return the ``count`` of each key under which a layer's rows come."""
     counts: dict[str, int] = {}
@@ -46,6 +51,7 @@ class Form:
 
     Attributes:
         scale: multiplies each output. It acts as a weight on an input of 1, and gets such a block.
+        is_bare: whether it only stands in until a product shows the true one.
     """
 
     kind: Kind
@@ -54,6 +60,15 @@ class Form:
     bias: Tensor | None
     arrangement: Arrangement
     scale: Tensor | None = None
+    is_bare: bool = False
+
+    @staticmethod
+    def bare(weight: Tensor) -> "Form":
+        """Return the form of a matrix that has been seen in no product."""
+        real, rows = as_real(weight), next(size for size in weight.shape if size > 1)
+        shape = 1, rows, real.numel() // rows
+        arrangement = Arrangement(tuple(real.shape), tuple(range(real.dim())), shape)
+        return Form("dense", LINEAR, row_counts([LINEAR]), None, arrangement, is_bare=True)
 
     def add_block(self, site: Site, weight: Tensor, recipe: Recipe, kernels: bool) -> None:
         """Give ``site`` the block, and those of its factors that it lacks."""
@@ -92,6 +107,7 @@ class Form:
         """Return the form as plain values. ``places`` stands in for each parameter."""
         bias, scale = (None if p is None else places.get(p) for p in (self.bias, self.scale))
         own = {"kind": self.kind, "counts": dict(self.counts), "bias_place": bias, "scale": scale}
+        own |= {"is_bare": True} if self.is_bare else {}
         return own | self.matrix._asdict() | self.arrangement._asdict()
 
     @staticmethod
@@ -102,7 +118,8 @@ class Form:
             for kind in (Matrix, Arrangement)
         )
         bias, scale = (parameters.get(stored[name]) for name in ("bias_place", "scale"))
-        return Form(stored["kind"], matrix, stored["counts"], bias, arrangement, scale)  # type: ignore[arg-type]
+        kind, is_bare = stored["kind"], "is_bare" in stored
+        return Form(kind, matrix, stored["counts"], bias, arrangement, scale, is_bare)  # type: ignore[arg-type]
 
 
 def _tuples(value: Any) -> Any:

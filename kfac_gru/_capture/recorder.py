@@ -19,6 +19,7 @@ from ..kernels._memory import require_backed
 from .catalog import Catalog
 from .compiled import brings_rows
 from .heads import HeadFinder
+from .mixing import Passes
 
 Tensors = Sequence[Tensor | None]
 Reader = Callable[[Tensors, Tensors], None]
@@ -128,7 +129,7 @@ class Recorder:
         self._in_curvature = self._is_paused = False
         self._flushing = -1
         self._heads: HeadFinder | None = None
-        self._source = _Source.NONE
+        self._source, self._passes = _Source.NONE, Passes()
         # A weight whose .grad the rows belong to, and that gradient's version after backward.
         self._witness: tuple[Tensor, int] | None = None
 
@@ -207,6 +208,8 @@ class Recorder:
         with plain_arithmetic(like):
             for site in self.every_site:
                 site.flush()
+                if site.rows and self._source == _Source.GRADIENT:
+                    self._passes.note(site, self.trained_weight(site))
 
     def _note_gradient(self, weight: Tensor) -> None:
         if weight.grad is not None:
@@ -218,15 +221,25 @@ class Recorder:
             weight, version = self._witness
             grad = weight.grad
             if grad is None or (_torch.version(grad) != version and not grad.to_dense().any()):
-                self.clear()
+                self._drop_rows()
 
     def gradients_cleared(self) -> None:
         """Drop the rows, unless none of the passes behind them has touched a ``.grad``."""
         if self._witness is not None or self._source == _Source.GRADIENT:
-            self.clear()
+            self._drop_rows()
+
+    def drop_partial_rows(self) -> None:
+        """Before a step, drop the rows that stand for only a part of their gradient."""
+        for site in self._passes.mixed() if self._source == _Source.GRADIENT else ():
+            site.clear()
 
     def clear(self) -> None:
-        """Drop all rows."""
+        """Drop all that this step has brought."""
+        self._passes = Passes()
+        self._drop_rows()
+
+    def _drop_rows(self) -> None:
+        self._passes.cleared()
         self._witness, self._source, self._heads = None, _Source.NONE, None
         for site in self.every_site:
             site.clear()

@@ -60,6 +60,7 @@ def fold(
     for site, (rows, repeated, leads) in zip(sites, counts, strict=True):
         if not rows:
             continue
+        site.take_factors_from(gradient=False)
         site.pending, site.load = False, round(rows - repeated)
         site.is_head = leads > 0 if complete else site.is_head
         for factor in site.factors.values():

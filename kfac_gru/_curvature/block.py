@@ -18,6 +18,11 @@ def overwritten(old: Tensor | None, new: Tensor) -> Tensor:
     return old.copy_(new)
 
 
+def as_real(tensor: Tensor) -> Tensor:
+    """Return an alias of a complex tensor as pairs of reals, and any other as it is."""
+    return torch.view_as_real(tensor.detach()) if tensor.is_complex() else tensor
+
+
 class Arrangement(NamedTuple):
     """How a weight is a stack ``shape`` of matrices: cut into ``sizes``, and put in ``order``."""
 
@@ -38,6 +43,7 @@ class Arrangement(NamedTuple):
 
     def view(self, tensor: Tensor) -> Tensor:
         """Return an alias of a tensor like the weight, whose entries are in the stack's order."""
+        tensor = as_real(tensor)
         return tensor if self.is_plain else tensor.reshape(self.sizes).permute(self.order)
 
     def matrices(self, tensor: Tensor) -> Tensor:
@@ -47,7 +53,7 @@ class Arrangement(NamedTuple):
     def restore(self, matrices: Tensor, like: Tensor) -> Tensor:
         """Undo :meth:`matrices`."""
         turned = matrices.reshape([self.sizes[dim] for dim in self.order])
-        return turned.movedim(tuple(range(turned.dim())), self.order).reshape(like.shape)
+        return turned.movedim(tuple(range(turned.dim())), self.order).reshape(as_real(like).shape)
 
 
 class Factors(NamedTuple):

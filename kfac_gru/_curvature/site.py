@@ -31,6 +31,7 @@ class Site:
         path: how the last rows were captured.
         pending: whether to watch for its rows at every step, until some have come.
         load: the rows of all ranks in the last step that had any.
+        from_gradient: whether its factors come from its gradient. Its ``load`` is then assumed.
         leads: whether this rank has found it to be an output layer in this step.
         is_head: whether any rank did so, in the last step that could tell.
         folded_at, rooted_at: the steps of its last statistics and roots in this process.
@@ -47,6 +48,7 @@ class Site:
     path: str = ""
     pending: bool = True
     load: int = 0
+    from_gradient: bool = False
     leads: bool = False
     is_head: bool = False
     folded_at: int | None = None
@@ -93,6 +95,14 @@ class Site:
     def _sum(self, parts: _Parts, chosen: Tensor | None, weight: float) -> None:
         for factor, own in zip(self.factors.values(), parts, strict=True):
             factor.add(own, chosen, weight, self.blocks[0].weight)
+
+    def take_factors_from(self, *, gradient: bool) -> None:
+        """Choose the source of the factors. With another one they start anew."""
+        if gradient != self.from_gradient:
+            for factor in self.moments:
+                if factor.seen is not None:
+                    factor.seen.zero_()
+        self.from_gradient = gradient
 
     def clear(self) -> None:
         """Drop this step's rows."""

@@ -1,7 +1,6 @@
 """Decide which parameters of a model get Kronecker blocks, and why the others do not."""
 
 import math
-import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -14,10 +13,11 @@ from torch.nn.parameter import is_lazy
 from .. import _torch
 from .._capture.base import Capture
 from .._capture.catalog import Catalog
-from .._capture.forms import Findings, join
+from .._capture.forms import Findings, is_matrix, join
 from .._capture.override import Handler
 from .._capture.products import Products
 from .._capture.recorder import Recorder
+from .._curvature.block import as_real
 from .._curvature.site import Site
 from .._layers import capture_type
 from .._recipe import Recipe
@@ -84,11 +84,12 @@ class Plan:
     @property
     def sites(self) -> list[Site]:
         declared = [site for capture in self.captures.values() for site in capture.sites]
-        return declared + [self.catalog.found[weight][1] for weight in self.findings.forms]
+        found = self.catalog.found | self.catalog.bare
+        return declared + [found[weight][1] for weight in self.findings.forms]
 
     def fits(self, parameters: Sequence[Tensor]) -> bool:
         """Tell whether the groups are as planned, and each layer holds its trained parameters."""
-        if self._shapes != [(id(p), p.shape) for p in shaped(parameters)]:
+        if self._shapes != [(id(p), p.shape) for p in parameters]:
             return False
         for module, held in self._held.items():
             if not _holds(module, held):
@@ -159,7 +160,7 @@ class Plan:
                     catalog.discover(weight, form, site)
         plan.captures = {m: c for m, c in plan.captures.items() if c.sites}
         if first:
-            plan._check_coverage()
+            plan._check_exclusions()
         return plan
 
     def _name(self, recipe: Recipe) -> set[Tensor]:
@@ -175,8 +176,6 @@ class Plan:
         for tensor in self.parameters:
             self.names.setdefault(tensor, f"(parameter {len(self.names)})")
         for tensor, name in ((tensor, self.names[tensor]) for tensor in self.parameters):
-            if tensor.is_complex():
-                raise TypeError(f"{name} is complex; store it as real pairs")
             if _torch.is_sharded(tensor):
                 raise TypeError(
                     f"{name} is sharded (FSDP or tensor parallelism), but K-FAC needs whole "
@@ -216,8 +215,10 @@ class Plan:
         catalog, forms = self.catalog, {}
         catalog.free = {p: self.names[p] for p in self.parameters if p in free}
         for weight in sorted(known.forms.keys() & catalog.free.keys(), key=self.names.__getitem__):
-            form, (before, site) = known.forms[weight], last.found.get(weight, (None, None))
-            if weight in catalog.free and weight.numel() == math.prod(form.arrangement.shape):
+            form = known.forms[weight]
+            before, site = (last.bare if form.is_bare else last.found).get(weight, (None, None))
+            fits = as_real(weight).numel() == math.prod(form.arrangement.shape)
+            if fits and weight in catalog.free:
                 forms[weight] = catalog.trimmed(form)
                 is_same = before is forms[weight] and site and site.name == self.names[weight]
                 catalog.add(weight, forms[weight], site if is_same else None)
@@ -237,21 +238,13 @@ class Plan:
             if own:
                 self.seekers.setdefault(module, []).extend(own)
 
-    def _check_coverage(self) -> None:
+    def _check_exclusions(self) -> None:
         named = [pair for model in self._models for pair in _named_modules(model)]
         named += [(path, module) for module, path in self.modules.items()]
         for item in self.scope.exclude:
             if not any(_matches(item, *pair) for pair in named):
                 paths = ", ".join(repr(path) for path in self.modules.values() if path)
                 raise ValueError(f"exclude has {item!r}, but the model's modules are {paths}")
-        is_blind = self.scope.search and not (self._held or self.seekers)
-        if is_blind and any(p.dim() > 1 for p in self.parameters):
-            warnings.warn(
-                "no recurrent, linear, convolutional or embedding layer, and no attention, was "
-                "found that owns these parameters, so none is preconditioned. If there are such "
-                "layers, pass the module that holds them: KFAC(model)",
-                stacklevel=2,
-            )
 
 
 def shaped(parameters: Iterable[Tensor]) -> list[Tensor]:
@@ -297,10 +290,10 @@ def _matches(item: Exclusion, path: str, module: nn.Module) -> bool:
 
 
 def _reason(module: nn.Module, name: str, parameter: Tensor, recipe: Recipe) -> str:
-    if recipe._is_default and parameter.dim() > 1:
-        if isinstance(module, torch.jit.ScriptModule):
-            return "TorchScript hides its products"
-        return "in no real matrix product so far, unless torch.compile hid it"
+    if recipe._is_default and is_matrix(parameter):
+        return "no product and no dense gradient so far"
+    if parameter.is_complex():
+        return "complex"
     if isinstance(module, nn.utils.parametrize.ParametrizationList):
         return "reparametrized weight"
     if capture_type(module) is None:

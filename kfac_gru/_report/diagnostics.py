@@ -1,8 +1,11 @@
 """Named numbers that show what a run is doing. Taking them changes nothing."""
 
 import math
+import re
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, nullcontext
+from statistics import median
 
 import torch
 from torch import Tensor
@@ -16,6 +19,9 @@ from .._update.rule import State
 from ..kernels._memory import real_type
 
 _FIRST_STEPS = 30  # Until then the momentum is too young to show any noise.
+_MOST_NAMES = 64
+# A convolution's group, any number, the path before the last name, and all.
+_DIFFERENCES = (r"(?<=group)\d+$", r"\d+", r"^.*(?=\.)", r"^.+")
 _Numbers = dict[str, Tensor]  # By measure, one for each gate.
 
 
@@ -31,6 +37,8 @@ def collect(engine: Engine, state: State, losses: Iterable[Tensor] | None) -> di
         signal, noise = sum(own.sum(1).cpu() for own in shares.values()).tolist()  # type: ignore[union-attr]
         if 0 < noise < math.inf:  # A still weaker signal cannot be told from none.
             found["critical_batches"] = noise / max(signal, noise / count**2)
+    labels = _labels([name for block in blocks for name in block.names])
+    groups: dict[str, list[float]] = defaultdict(list)
     with engine.arithmetic():
         for block, site in blocks.items():
             numbers = _of_factors(block, site, recipe, step)
@@ -39,9 +47,19 @@ def collect(engine: Engine, state: State, losses: Iterable[Tensor] | None) -> di
             if block in shares:
                 numbers["noise"] = (shares[block][1] / shares[block].sum(0)).clamp(0, 1)
             for measure, values in numbers.items():
-                pairs = zip(block.names, values.flatten().tolist(), strict=True)
-                found |= {f"{measure}/{n or 'model'}": v for n, v in pairs if math.isfinite(v)}
-    return found
+                for name, value in zip(block.names, values.flatten().tolist(), strict=True):
+                    if math.isfinite(value):
+                        groups[f"{measure}/{labels[name] or 'model'}"].append(value)
+    return found | {name: median(own) for name, own in groups.items()}
+
+
+def _labels(names: list[str]) -> dict[str, str]:
+    """Put ``*`` for ever more of the names, until they are few."""
+    labels = {name: name for name in names}
+    for pattern in _DIFFERENCES:
+        if len(set(labels.values())) > _MOST_NAMES:
+            labels = {name: re.sub(pattern, "*", label) for name, label in labels.items()}
+    return labels
 
 
 def _of_factors(block: Block, site: Site, recipe: Recipe, step: int) -> _Numbers:
@@ -86,7 +104,8 @@ def _signal_and_noise(
             count += 1
             grads = torch.autograd.grad(loss, weights, materialize_grads=True)
             for block, grad in zip(blocks, grads, strict=True):
-                own = block.arrangement.matrices(grad.to_dense()).to(real_type(grad.dtype))
+                own = block.arrangement.matrices(grad.to_dense().resolve_conj())
+                own = own.to(real_type(own.dtype))
                 sums[block] = own + sums.get(block, 0)
                 squares[block] = own.square().sum((1, 2)) + squares.get(block, 0)
     if blocks and count < 2:

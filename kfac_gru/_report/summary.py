@@ -58,9 +58,11 @@ def summary(engine: Engine, fallback: str) -> str:
             line = line._replace(how=f"{fallback}: its weight is not trained")
         else:
             site, block = owners[parameter]
-            found = ", found by its use" * (site.blocks[0].weight in engine.plan.findings.forms)
+            is_found = site.blocks[0].weight in engine.plan.findings.forms
+            found = ", found by its use" * (is_found and not site.from_gradient)
+            source = "gradient" if site.from_gradient else site.path or "no rows yet"
             sizes = _size(block.inputs), _size(block.gradients)
-            line = _Line(*line[:2], site.path or "no rows yet", _name(site, block) + found, *sizes)
+            line = _Line(*line[:2], source, _name(site, block) + found, *sizes)
             served += parameter.numel() * bool(site.load)
         lines.append(line)
     share = f"{served / max(1, trained):.1%} of {trained:,} trained weights have curvature"

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .._curvature.block import Block, Side
+from .._curvature.block import Block, Side, as_real
 from .._curvature.factor import Factor
 from .._curvature.refresh import root_count
 from .._curvature.site import Site
@@ -20,7 +20,10 @@ from ..kernels._memory import real_type, require_backed
 Entry = dict[str, Tensor]
 _NO_ROOT = -1
 _ROOTS = frozenset(("A_root", "G_root"))
-_ON_HOST = ("status", "shape", "is_head")
+_PACKED = "packed"
+_FLAGS = ("is_head", "from_gradient")
+_ON_HOST = ("status", "shape", *_FLAGS)
+_BARE = frozenset(("shape", "step"))  # All that a parameter has until it is trained.
 _NOTHING = torch.tensor([True, 0, False, _NO_ROOT, _NO_ROOT], device="cpu")  # A new "status".
 
 
@@ -47,7 +50,7 @@ def curvature_shapes(block: Block, recipe: Recipe) -> Shapes:
         shapes[f"{letter}_root"] = (root_count(side, recipe), *sizes)
     if recipe._is_default:
         shapes["scales"], shapes["decay"] = (block.shape[0], 1, block.shape[2]), shapes["gain"]
-        shapes["is_head"] = ()
+        shapes |= dict.fromkeys(_FLAGS, ())
     return shapes
 
 
@@ -57,7 +60,7 @@ def curvature_entry(site: Site, block: Block) -> Entry:
     status = [site.pending, site.load, block.gain is not None, *ranks]
     found = {"status": torch.tensor(status, device="cpu"), "gain": block.gain}
     found |= {"scales": block.scales, "decay": block.decay}
-    found["is_head"] = torch.tensor(int(site.is_head), device="cpu")
+    found |= {name: torch.tensor(int(getattr(site, name)), device="cpu") for name in _FLAGS}
     found |= {f"{letter}_root": side.roots for letter, side in sides(block).items()}
     for name, factor in _moments(block).items():
         found[name], found[f"{name}_seen"] = factor.average, factor.seen
@@ -79,7 +82,7 @@ def write(plan: Plan, recipe: Recipe, steps: bool, state: State) -> set[str]:
         entry = state[parameter]
         if "shape" not in entry:
             entry["shape"] = torch.tensor(parameter.shape, dtype=torch.int64, device="cpu")
-        if not parameter.requires_grad and len(entry) == 1:
+        if not parameter.requires_grad and entry.keys() <= _BARE:
             continue
         block, shapes = held_by.get(parameter), {}
         if parameter in blocks:
@@ -117,6 +120,23 @@ def padded(state: Mapping[str, Any]) -> dict[str, Any]:
     return entry
 
 
+def packed(plan: Plan, entries: dict[Tensor, Entry]) -> dict[Tensor, dict[str, Any]]:
+    """Make one value of each entry whose keys and shapes a new optimizer cannot know.
+
+    Which of these parameters have blocks, and in what form, shows only in a step.
+    """
+    declared = (b for capture in plan.captures.values() for s in capture.sites for b in s.blocks)
+    others = entries.keys() - {p for block in declared for p in (block.weight, block.bias)}
+    if not any(parameter.dim() > 1 for parameter in others):
+        return entries
+    return {p: {_PACKED: (*own.items(),)} if p in others else own for p, own in entries.items()}
+
+
+def unpacked(entry: Mapping[str, Any]) -> Mapping[str, Any]:
+    """Undo :func:`packed`."""
+    return dict(entry[_PACKED]) if _PACKED in entry else entry
+
+
 def check(
     plan: Plan, recipe: Recipe, steps: bool, saved: Mapping[Tensor, Mapping[str, Any]]
 ) -> dict[Tensor, str]:
@@ -142,7 +162,7 @@ def misfit(name: str, parameter: Tensor, entry: Entry) -> str:
 def _problem(
     name: str, parameter: Tensor, block: Block | None, recipe: Recipe, steps: bool, entry: Entry
 ) -> str:
-    if (problem := misfit(name, parameter, entry)) or entry.keys() <= {"shape"}:
+    if (problem := misfit(name, parameter, entry)) or entry.keys() <= _BARE:
         return problem
     is_weight = block is not None and block.weight is parameter
     needed = allowed = rule_of(recipe).shapes(parameter, block) if steps else {}
@@ -196,14 +216,14 @@ def _tensors(entry: Mapping[str, Any]) -> Entry:
 def _dtype(name: str, parameter: Tensor) -> torch.dtype:
     if name in _ON_HOST:
         return torch.int64
-    return torch.bool if name.endswith("_seen") else real_type(parameter.dtype)
+    return torch.bool if name.endswith("_seen") else real_type(as_real(parameter).dtype)
 
 
 def read(plan: Plan, state: State) -> None:
     """Make the curvature of ``plan`` that of ``state``. A block with none starts anew."""
     for site in plan.sites:
         site.pending, site.load = True, 0
-        site.is_head = False
+        site.is_head = site.from_gradient = False
         site.folded_at = site.rooted_at = None
         for factor in site.moments:
             factor.average = factor.seen = None
@@ -214,6 +234,7 @@ def read(plan: Plan, state: State) -> None:
             block.scales = entry.get("scales") if gained else None
             block.decay = entry.get("decay") if gained else None
             site.is_head |= bool(entry.get("is_head", False))
+            site.from_gradient |= bool(entry.get("from_gradient", False))
             for (letter, side), rank in zip(sides(block).items(), ranks, strict=True):
                 side.roots = None if rank == _NO_ROOT else entry[f"{letter}_root"]
                 side.rank = max(rank, 0)

@@ -102,6 +102,8 @@ class Past:
         new = {p: {n: v for n, v in own.items() if n not in _GONE} for p, own in old.items()}
         for parameter, own in old.items():
             block, entry = blocks.get(parameter), new[parameter]
+            if "status" in own and recipe._is_default:
+                entry["from_gradient"] = torch.tensor(0)
             if own.keys() <= {"shape"}:
                 continue
             if self._rule == "standard":

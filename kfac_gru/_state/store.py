@@ -14,11 +14,12 @@ from typing import Any
 from torch import Tensor
 
 from .._capture.forms import Findings
-from .._model.plan import Plan
+from .._model.plan import Plan, shaped
 from .._recipe import Ramp, Recipe
 from .._step.engine import Engine
 from .._update.rule import State
 from . import header, layout, migration
+from .counts import Counts
 
 Groups = Sequence[dict[str, Any]]
 Loader = Callable[[State, Groups], None]
@@ -56,6 +57,7 @@ class Store:
 
     Attributes:
         averaged: whether the weights have changed places with their running means.
+        is_torn: whether a step has begun and not ended. The next one then reads everything anew.
     """
 
     def __init__(self, engine: Engine, steps: bool) -> None:
@@ -65,12 +67,14 @@ class Store:
         self._names: set[str] = set()
         self._revision, self.averaged = -1, False
         self._recipe = self._findings = ""
+        self.counts = Counts([], {})
+        self.is_torn = False
 
     def pull(self, state: State, groups: Groups) -> None:
         """Follow any change since the last :meth:`push`. Collective if the groups have changed."""
-        engine, parameters = self._engine, _parameters(groups)
+        engine, parameters = self._engine, shaped(_parameters(groups))
         stored = groups[0].get("kfac", self._header)
-        untouched = self._snapshot.matches(_values(state, parameters))
+        untouched = not self.is_torn and self._snapshot.matches(_values(state, parameters))
         fits = engine.plan.fits(parameters)
         if fits and untouched and stored == self._header:
             return
@@ -80,6 +84,7 @@ class Store:
         findings = None if head is None or is_ours else Findings.decode(head.findings, parameters)
         plan = engine.plan.revised(parameters, engine.recorder, recipe, findings)
         self._adopt(plan, recipe, head, self._fitting(plan, recipe, state), state, groups)
+        self.is_torn = False
         if not fits:
             self.synchronize(groups)
 
@@ -92,13 +97,12 @@ class Store:
     def _fitting(self, plan: Plan, recipe: Recipe, state: State) -> State:
         """Return the entries of ``state``, but ours anew where a block has come or gone."""
         unfit = set(layout.check(plan, recipe, self._steps, state))
-        known = self._engine.plan.findings.forms
+        known = self._engine.plan.catalog
         for weight, form in plan.findings.forms.items():
-            if (
-                weight not in known
-                and form.bias is not None
-                and "square" in state.get(form.bias, ())
-            ):
+            if weight in known.bare and not form.is_bare:
+                unfit.add(weight)
+            is_new = weight in known.bare or weight not in self._engine.plan.findings.forms
+            if is_new and form.bias is not None and "square" in state.get(form.bias, ()):
                 unfit.add(form.bias)
         entries = {p: state.get(p, {}) for p in plan.parameters}
         entries |= {p: layout.foreign(entries[p], self._names) for p in unfit}
@@ -147,7 +151,7 @@ class Store:
         groups = past.groups if past else saved.get("param_groups", ())
         head = header.parse(past.header if past else groups[0].get("kfac") if groups else None)
         recipe = header.decode(head.recipe, engine.recipe)
-        findings = Findings.decode(head.findings, parameters)
+        findings = Findings.decode(head.findings, shaped(parameters))
         plan = engine.plan.revised(parameters, engine.recorder, recipe, findings)
         keys = _parameters(groups)
         if groups and len(keys) != len(parameters):
@@ -156,6 +160,7 @@ class Store:
                 f"parameters, where this has {len(parameters)}"
             )
         entries = {p: saved["state"].get(key, {}) for key, p in zip(keys, parameters, strict=False)}
+        entries = {p: layout.unpacked(entries.get(p, {})) for p in plan.parameters}
         if past is not None:
             entries = past.entries(entries, plan, recipe, self._steps)
         for problem in layout.check(plan, recipe, self._steps, entries).values():
@@ -181,9 +186,10 @@ class Store:
         groups: Groups,
     ) -> None:
         engine = self._engine
-        for parameter in [key for key in state if isinstance(key, Tensor)]:
-            del state[parameter]
         state.update(entries)
+        for parameter in [key for key in state if isinstance(key, Tensor) and key not in entries]:
+            del state[parameter]
+        self.counts = Counts(plan.parameters if self._steps else [], state)
         layout.read(plan, state)
         engine.adopt(plan, recipe)
         if head is not None:

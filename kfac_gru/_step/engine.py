@@ -3,22 +3,24 @@
 from collections import ChainMap
 from contextlib import AbstractContextManager
 from dataclasses import replace
+from itertools import chain
 from typing import Any
 
-from torch import Tensor, nn
+from torch import Tensor, nn, no_grad
 
 from .._capture.forms import Findings, Form
 from .._capture.override import Handler
 from .._capture.recorder import Recorder, in_graph_capture, plain_arithmetic
 from .._capture.watcher import Watcher
 from .._checks import require_choice, require_number
+from .._curvature import gradient
 from .._curvature.block import Block
 from .._curvature.products import Products
 from .._curvature.site import Site
 from .._model.coverage import Coverage
 from .._model.plan import Plan, Scope
 from .._recipe import Recipe, Schedule
-from .._update.rule import Checked, Step
+from .._update.rule import Checked, Gradients, Step
 from ..distributed._communicator import Communicator
 from .gradients import Guard, unscale
 from .graphs import Graphs
@@ -109,17 +111,21 @@ class Engine:
         if not catalog.is_open or in_graph_capture() or self.ranks.deserted():
             return None
         forms, local = {p: catalog.found[p][0] for p in catalog.new}, self.ranks.local
+        bare = [] if self.late else catalog.unseen()
         if self.group.size > 1 and any(p.dim() > 1 for p in {*catalog.free, *forms} - local):
             named = {name: p for p, name in plan.names.items()}
             own = {plan.names[p]: forms[p].stored(plan.names) for p in forms.keys() - local}
-            first = dict(ChainMap(*self.group.gather_objects(own)))
+            unseen = [plan.names[p] for p in bare if p not in local]
+            seen, others = zip(*self.group.gather_objects((own, unseen)), strict=True)
+            first, bare = dict(ChainMap(*seen)), bare + [named[n] for n in chain(*others)]
             theirs = {name: stored for name, stored in first.items() if stored != own.get(name)}
             forms |= {named[name]: Form.restored(stored, named) for name, stored in theirs.items()}
+        forms = {p: Form.bare(p) for p in bare} | forms
         return replace(plan.findings, forms={**plan.findings.forms, **forms}) if forms else None
 
     def arithmetic(self) -> AbstractContextManager[None]:
         """Return the context for a step's arithmetic: no autograd, no autocast."""
-        return plain_arithmetic(self.plan.parameters[0])
+        return plain_arithmetic(self.plan.parameters[0]) if self.plan.parameters else no_grad()
 
     def begin(
         self,
@@ -137,8 +143,9 @@ class Engine:
             wait: skip a bad step here, and never leave it for the rule to mask.
         """
         try:
-            if self.plan.parameters[0].is_meta:
+            if not self.plan.parameters or self.plan.parameters[0].is_meta:
                 return None
+            self.recorder.drop_partial_rows()
             if (checked := self._gradients(scale, overflow, wait)) is None:
                 return None
             if not in_graph_capture():
@@ -161,8 +168,8 @@ class Engine:
         terms = self.loss_terms(step) if callable(self.loss_terms) else self.loss_terms
         require_number("loss_terms", terms, above=True)
         read = self._with_gradients()
-        first_rows = any(site.rows and not site.load for site in read)  # These bring roots.
-        wait = wait or self._is_due(self.statistics.next_roots) or first_rows
+        is_new = any(not site.load for site in read)  # These bring roots.
+        wait = wait or self._is_due(self.statistics.next_roots) or is_new
         wait = wait or self.ranks.must_wait(has_statistics=bool(read))
         if self.group.owns_gradients:  # Under MPI the scaler may have seen this rank's alone.
             overflow = None
@@ -177,20 +184,29 @@ class Engine:
         statistics, step, read = self.statistics, self.recorder.step, self._with_gradients()
         factors_due, roots_due = map(self._is_due, (statistics.next_factors, statistics.next_roots))
         if not (read or factors_due or roots_due) or self.ranks.deserted():
+            statistics.fold_gradients(self.sites, self.recipe, step, checked)
             return
+        # A site that has had rows keeps their factors until a whole round has brought none.
+        rowless = {s for s in read if not s.load or s.from_gradient or (s.pending and factors_due)}
         if factors_due:
             statistics.start_round(self.plan, self.recipe, step)
-        new = {site for site in read if not site.load}
+        sources = {site: (site.load > 0, site.from_gradient) for site in read}
         for sites, group in self.ranks.divide(read):
             statistics.fold(sites, group, self.recipe, checked, complete=factors_due)
         for site in read:
             site.folded_at = site.folded_at if site.pending else step
         self.coverage.note_rows(read)
+        missed = [s for s in read if s.pending and (factors_due or s in rowless)]
+        missed = [site for site in missed if _has_gradient(site, checked.raw)]
         if factors_due and not self.late and not self.graphs.is_captured:
-            self.lost = self.coverage.check(self.plan, read, checked.raw)
+            self.lost = self.coverage.check(self.plan, missed, checked.raw)
+        for site in rowless.intersection(missed) if self.recipe._is_default else ():
+            gradient.adopt(site)
+        new = {site for site in read if sources[site] != (site.load > 0, site.from_gradient)}
+        statistics.fold_gradients(self.sites, self.recipe, step, checked, new)
         trained = [site for site in self.sites if self.recorder.trained_weight(site) is not None]
         for sites, group in self.ranks.divide(trained):
-            if roots_due or any(site.load for site in new.intersection(sites)):
+            if roots_due or not new.isdisjoint(sites):
                 statistics.take_roots(
                     self.plan, sites, group, self.recipe, step, self.graphs.is_captured
                 )
@@ -223,3 +239,7 @@ class Engine:
             kernels=self.recorder.kernels,
             workspace=self.workspace,
         )
+
+
+def _has_gradient(site: Site, grads: Gradients) -> bool:
+    return any(grads[b.weight].to_dense().any() for b in site.blocks if b.weight in grads)

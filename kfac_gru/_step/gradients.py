@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from .. import _torch
+from .._curvature.block import as_real
 from .._update.rule import Checked, Gradients
 from ..kernels._memory import real_type, require_backed
 from ..kernels._moments import native_norm
@@ -19,7 +20,13 @@ def unscale(parameters: Sequence[Tensor], scale: Tensor) -> None:
         _torch.each_div_([g for g in grads if g.device == device], scale.to(device).reshape(()))
 
 
-def _real(grad: Tensor, terms: float) -> Tensor:
+def _real(parameter: Tensor, grad: Tensor, terms: float) -> Tensor:
+    if grad.shape != parameter.shape:
+        raise RuntimeError(
+            f"a parameter of shape {list(parameter.shape)} has a gradient of shape "
+            f"{list(grad.shape)}: resize parameters between steps, after zero_grad()"
+        )
+    grad = as_real(grad.to_dense().resolve_conj()) if grad.is_complex() else grad
     grad = grad.coalesce() if grad.is_sparse else grad
     grad = grad if grad.dtype == (real := real_type(grad.dtype)) else grad.to(real)
     return grad if terms == 1 else grad / terms
@@ -55,7 +62,7 @@ class Guard:
         """
         grads = {p: p.grad for p in parameters if p.grad is not None}
         require_backed((*grads, *grads.values()), "a parameter or a gradient")
-        grads = {p: _real(grad, terms) for p, grad in grads.items()}
+        grads = {p: _real(p, grad, terms) for p, grad in grads.items()}
         checked = self._check(grads, wait, overflow) if grads else None
         if checked is not None:
             checked.loss_terms, checked.loss_scale = terms, scale

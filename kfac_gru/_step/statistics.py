@@ -1,14 +1,15 @@
 """The middle of a step: fold the new rows into the factors, and take roots when they are due."""
 
 import logging
+from collections.abc import Container
 from time import perf_counter
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from .._curvature import averaging
-from .._curvature.cost import root_interval
+from .._curvature import averaging, gradient
+from .._curvature.cost import GRADIENT_INTERVAL, root_interval
 from .._curvature.factor import diagonal
 from .._curvature.refresh import refresh
 from .._curvature.site import Site
@@ -67,6 +68,25 @@ class Statistics:
         g_scale = share / checked.loss_terms
         averaging.fold(sites, recipe, group, g_scale, checked.live, complete)
         self._factor_seconds += perf_counter() - start
+
+    def fold_gradients(
+        self,
+        sites: list[Site],
+        recipe: Recipe,
+        step: int,
+        checked: Checked,
+        new: Container[Site] = (),
+    ) -> None:
+        """Feed the sites that have no rows: more often than others, but with the same memory."""
+        if not (sites := [site for site in sites if site.from_gradient]):
+            return
+        interval = recipe._at("factor_interval", step)
+        every = min(GRADIENT_INTERVAL, int(interval))
+        for site in (site for site in sites if step % every == 0 or site in new):
+            gradient.fold(
+                site, checked.raw, recipe.factor_decay ** (every / interval), checked.live
+            )
+            site.folded_at = step
 
     def take_roots(
         self,

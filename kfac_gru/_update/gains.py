@@ -28,6 +28,8 @@ def set_gains(trained: list[Site], step: int) -> None:
             gain, share = unit * trust * c.REACH, torch.ones_like(unit)
             if site.is_head:  # The loss holds its weights as far as a batch has rows for each.
                 gain, share = gain * c.HEAD_REACH, share * min(1, block.shape[1] / rows)
+            elif site.from_gradient and block.kind != "embedding":  # It may be a head, or not.
+                gain, share = gain * c.DENSE_REACH, share * min(1, block.shape[1] / rows)
             elif block.kind != "embedding":
                 restraint = _restraint(block, usual)
                 gain = gain * _hidden_reach(site, block) * restraint
@@ -41,7 +43,11 @@ def set_gains(trained: list[Site], step: int) -> None:
 def _rows(site: Site) -> float:
     """Count a step's rows, without those of a dense layer that the loss leaves out."""
     nonzero = site.blocks[0].gradients.factor.nonzero
-    share = 1 if nonzero is None or nonzero.average is None else nonzero.average.item()
+    share = (
+        1
+        if site.from_gradient or nonzero is None or nonzero.average is None
+        else nonzero.average.item()
+    )
     return max(1, site.load * share)
 
 

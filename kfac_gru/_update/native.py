@@ -6,7 +6,7 @@ from functools import partial
 from torch import Tensor
 
 from .. import _constants
-from .._curvature.block import Block, Side
+from .._curvature.block import Block, Side, as_real
 from .._curvature.products import Matrices
 from ..kernels._memory import is_plain
 from ..kernels._step import Layout, NativeStep
@@ -22,7 +22,7 @@ Fields = dict[str, Tensor | float | None]
 
 def serves(part: Part, like: Tensor, step: Step) -> bool:
     """Tell whether the kernels for the type and device of ``like`` can step ``part``."""
-    tensors = (*part.parameters, *(t for saved in part.saved for t in saved.values()))
+    tensors = (*map(as_real, part.parameters), *(t for saved in part.saved for t in saved.values()))
     if type(like) is not Tensor or not all(is_plain(tensor, like) for tensor in tensors):
         return False
     if part.is_sparse and not _in_one_call(like, step):
@@ -42,8 +42,7 @@ class NativeParts:
 
     def __init__(self, parts: Sequence[Part], step: Step) -> None:
         self._parts, self._like = parts, (like := parts[0].like)
-        # A weight that is turned is stepped in a copy whose entries are in order.
-        self._staged = {p: like.new_empty(p.views()[0].shape) for p in parts if p.is_turned}
+        self._staged = {p: like.new_empty(p.views()[0].shape) for p in parts if p.is_staged}
         blocks = [part.block for part in parts if part.block is not None]
         self._multiply: Callable[[Step], None] | None = None
         if _in_one_call(like, step):

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .. import _constants
-from .._curvature.block import Block
+from .. import _constants, _torch
+from .._curvature.block import Block, as_real
 from . import adam
 from .rule import Shapes, State, Step, owners, saved_tensors
 
@@ -24,6 +24,7 @@ _NO_GROUP = {"lr": 0.0, "momentum": 0.0, "weight_decay": 0.0}
 def shapes(parameter: Tensor, block: Block | None) -> Shapes:
     """Name the tensors in ``state[parameter]``."""
     if block is None:
+        parameter = as_real(parameter)
         return adam.shapes(parameter) | {"gradient_square": (1, 1, 1), "average": parameter.shape}
     own: Shapes = dict.fromkeys(ENTRY_STATE, parameter.shape)
     if parameter is block.weight:
@@ -81,8 +82,8 @@ class Part:
         if self.is_sparse:
             return 1, len(self.weight), self.weight.shape[1]
         # Any cut serves Adam's step, and a row is one warp's work on a GPU.
-        size = self.weight.numel()
-        columns = math.gcd(size, 1024) if size % 32 == 0 else self.weight.shape[-1:].numel()
+        size, shape = (real := as_real(self.weight)).numel(), real.shape
+        columns = math.gcd(size, 1024) if size % 32 == 0 else shape[-1:].numel()
         return 1, size // columns, columns
 
     @property
@@ -90,19 +91,24 @@ class Part:
         """Whether the weight's entries lie in another order than its block's."""
         return self.block is not None and not self.block.arrangement.is_plain
 
+    @property
+    def is_staged(self) -> bool:
+        """Whether the kernels must step a copy of the weight: they take real entries, in order."""
+        return self.is_turned or self.weight.is_complex()
+
     def views(self) -> list[Tensor]:
         """Return ``parameters``, with the weight's entries in its block's order."""
         if self.block is None:
-            return self.parameters
+            return [as_real(self.weight)]
         return [self.block.arrangement.view(self.weight), *self.parameters[1:]]
 
     def sizes(self) -> dict[str, Tensor]:
-        """Return the block's scales, gain and decay, or what stands in until it has had rows."""
+        """Return the block's scales, gain and decay, or neutral ones before its first gradient."""
         block, like = self.block, self.like
         assert block is not None
         if block.scales is None or block.gain is None or block.decay is None:
             scales = like.new_ones(len(like), 1, block.shape[2])
-            gain, decay = torch.ones_like(like), torch.zeros_like(like)  # As large as Adam's steps.
+            gain, decay = torch.ones_like(like), torch.zeros_like(like)
         else:
             scales, gain, decay = (own.to(like) for own in (block.scales, block.gain, block.decay))
             block.scales, block.gain, block.decay = scales, gain, decay
@@ -114,7 +120,9 @@ class Part:
         A sparse part's gradient names whole rows. Its weight decay reaches the other rows too, and
         so is done with here.
         """
-        found = [Input(step.gradient(p), step.groups.get(p, _NO_GROUP)) for p in self.parameters]
+        found = [
+            Input(step.checked.raw.get(p), step.groups.get(p, _NO_GROUP)) for p in self.parameters
+        ]
         grad, group = found[0]
         if grad is not None and self.block is not None and self.is_turned:
             return [Input(self.block.arrangement.view(grad.to_dense()), group), *found[1:]]
@@ -144,7 +152,8 @@ def divide(step: Step, state: State, parameters: list[Tensor], sparse: set[Tenso
                 _set_anchor(saved[0]["anchor"], weight)
             factor = recipe.recurrent_rate if block.kind == "recurrent" else 1.0
             power = recipe.input_power if block.kind == "embedding" else recipe.gradient_power
-            part = Part(block, own, saved, factor, recipe.shrinkage, power, aging)
+            shrinkage = 0.0 if _torch.is_exempt(weight) else recipe.shrinkage
+            part = Part(block, own, saved, factor, shrinkage, power, aging)
         else:
             continue
         is_table = weight.dim() == 2 and (block is None or block.kind == "embedding")

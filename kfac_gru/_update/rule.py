@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._curvature.block import Block
+from .._curvature.block import Block, as_real
 from .._curvature.products import Matrices, Products
 from .._recipe import Recipe
 from ..kernels._memory import real_type
@@ -76,16 +76,6 @@ class Step:
     kernels: bool
     workspace: dict[str, Any]
 
-    def gradient(self, parameter: Tensor) -> Tensor | None:
-        """Return a parameter's gradient, dense or coalesced, if it has one."""
-        grad = self.checked.raw.get(parameter)
-        if grad is not None and grad.shape != parameter.shape:
-            raise RuntimeError(
-                f"a parameter of shape {list(parameter.shape)} has a gradient of shape "
-                f"{list(grad.shape)}: resize parameters between steps, after zero_grad()"
-            )
-        return grad
-
     def join(self) -> Matrices:
         """Arrange the gradients as the blocks' matrices."""
         grads = self.checked.grads
@@ -109,7 +99,7 @@ def owners(blocks: Iterable[Block], trained: Container[Tensor]) -> dict[Tensor, 
 
 def saved_tensors(entry: dict[str, Tensor], parameter: Tensor, shapes: Shapes) -> dict[str, Tensor]:
     """Return a parameter's state. It starts at zero, and follows a model that is moved or cast."""
-    dtype = real_type(parameter.dtype)
+    dtype = real_type(as_real(parameter).dtype)
     for name, shape in shapes.items():
         if name not in entry or entry[name].shape != shape:
             entry[name] = torch.zeros(shape, dtype=dtype, device=parameter.device)

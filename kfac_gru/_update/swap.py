@@ -5,7 +5,7 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor
 
-from .._curvature.block import Block
+from .._curvature.block import Block, as_real
 from .rule import State
 
 
@@ -18,9 +18,8 @@ def swap_averages(parameters: Iterable[Tensor], blocks: Iterable[Block], state: 
     arrangements = {block.weight: block.arrangement for block in blocks}
     for parameter in parameters:
         if (mean := state.get(parameter, {}).get("average")) is not None:
-            weight = (
-                arrangements[parameter].view(parameter) if parameter in arrangements else parameter
-            )
+            weight = as_real(parameter)
+            weight = arrangements[parameter].view(weight) if parameter in arrangements else weight
             theirs, ours = mean.to(weight, copy=True), weight.to(mean, copy=True)
             swapped = (theirs != 0) & (weight != 0)
             weight.copy_(theirs.where(swapped, weight))

@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from .._curvature.block import Block
+from .._curvature.block import Block, as_real
 from ..kernels._moments import flush_tiny
 from . import adam
 from .rule import Gradients, Shapes, State, Step, saved_tensors, unless_pruned
@@ -15,7 +15,7 @@ _FLUSH_INTERVAL = 32  # Steps between the removals of momentum that is about to 
 
 
 def shapes(parameter: Tensor, block: Block | None) -> Shapes:
-    return adam.shapes(parameter) if block is None else {"momentum": parameter.shape}
+    return adam.shapes(as_real(parameter)) if block is None else {"momentum": parameter.shape}
 
 
 def directions(step: Step) -> Gradients:
@@ -43,11 +43,12 @@ def step(step: Step, state: State) -> None:
             (momentum,) = saved_tensors(entry, parameter, {"momentum": parameter.shape}).values()
             direction = momentum.mul_(1 - (1 - beta) * live).add_(found[parameter])
         else:
-            saved = saved_tensors(entry, parameter, adam.shapes(parameter))
+            saved = saved_tensors(entry, parameter, shapes(parameter, None))
             direction, rate = _adam(grad, saved, beta, live), rate * recipe.fallback_rate
+        weight = as_real(parameter)
         if group["weight_decay"]:
-            parameter.mul_(1 - group["lr"] * group["weight_decay"] * live)
-        parameter.sub_(unless_pruned(direction, parameter, grad).mul_(rate))
+            weight.mul_(1 - group["lr"] * group["weight_decay"] * live)
+        weight.sub_(unless_pruned(direction, weight, grad).mul_(rate))
         if step.index % _FLUSH_INTERVAL == 0:
             entry["momentum"].copy_(flush_tiny(entry["momentum"]))
 

@@ -1,14 +1,21 @@
 """``torch.optim.Muon`` for hidden matrices and AdamW for the rest, as one optimizer."""
 
+from typing import Any
+
 import torch
 from torch import nn
 from torch.optim import Optimizer
 
+from .. import _torch
+
 
 def adamw(parameters: list[nn.Parameter], lr: float, decay: float) -> Optimizer:
-    """AdamW in its fastest form."""
+    """AdamW in its fastest form, with no decay for the parameters that are marked so."""
     fused = all(p.is_floating_point() and (p.is_cpu or p.is_cuda) for p in parameters)
-    return torch.optim.AdamW(parameters, lr, betas=(0.9, 0.99), weight_decay=decay, fused=fused)
+    groups: list[dict[str, Any]] = [{"params": [p for p in parameters if not _torch.is_exempt(p)]}]
+    if exempt := [p for p in parameters if _torch.is_exempt(p)]:
+        groups.append({"params": exempt, "weight_decay": 0.0})
+    return torch.optim.AdamW(groups, lr, betas=(0.9, 0.99), weight_decay=decay, fused=fused)
 
 
 class MuonWithAdamW(Optimizer):

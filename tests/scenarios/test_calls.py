@@ -268,15 +268,16 @@ def test_a_step_without_statistics_runs_the_stock_model():
     assert not nn.modules.module._global_forward_hooks
 
 
-def test_a_layer_that_is_never_called_says_so():
+def test_under_the_textbook_rule_a_layer_that_is_never_called_says_so():
     def bypass(model, words):
         state, weights = torch.zeros(1, len(words), 8).double(), [*model.gru.parameters()]
         y = torch.gru(model.embed(words), state, weights, True, 1, 0.0, True, False, True)[0]
         loss_of(model.head(model.norm(y)), words).backward()
 
     with pytest.warns(match="gru.l0 has a gradient, but no call") as caught:
-        loops.assert_learns(trained(bypass, steps=80))
+        trained(bypass, steps=5, recipe="natural")
     assert len(caught) == 1
+    loops.assert_learns(trained(bypass, steps=80))
 
 
 @pytest.mark.parametrize("autocast", [False, True])

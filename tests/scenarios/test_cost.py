@@ -81,7 +81,7 @@ def forms(layer, rows):
     optimizer = KFAC(layer)
     layer(torch.randn(rows, layer.in_features)).square().mean().backward()
     optimizer.step()
-    return " ".join(optimizer.summary().splitlines()[1].split("direct")[1].split())
+    return " ".join(optimizer.summary().splitlines()[2].split("direct")[1].split())
 
 
 @pytest.mark.parametrize(

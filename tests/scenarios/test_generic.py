@@ -33,12 +33,6 @@ def test_parameters_take_the_same_steps_as_the_model(build):
     assert "gru.l0.Rh" in optimizer.factors()
 
 
-def test_parameters_with_no_layer_get_one_warning():
-    with pytest.warns(match=r"pass the module that holds them: KFAC\(model\)") as caught:
-        KFAC([nn.Parameter(torch.zeros(3, 3))])
-    assert len(caught) == 1
-
-
 def test_adams_arguments():
     model = new_model()
     optimizer = KFAC(model.parameters(), 0.02, (0.5, 0.999), 1e-8, 0.1)

@@ -13,6 +13,9 @@ from torch.utils.checkpoint import checkpoint
 
 from kfac_gru import KFAC
 
+from .test_copies import by_attributes
+from .test_models import interrupted
+
 
 class Net(nn.Module):
     def __init__(self):
@@ -67,7 +70,7 @@ class World:
         self.optimizer.param_groups[0]["params"] = list(self.model.parameters())
         self.optimizer.state_dict()
 
-    def train(self, edit=False):
+    def train(self, edit=False, interrupt=False):
         x = torch.randn(3, 5, 4).double().requires_grad_()
         self.optimizer.zero_grad()
         self.twin.zero_grad()
@@ -82,13 +85,45 @@ class World:
         torch.testing.assert_close(
             *({n: p.grad for n, p in m.named_parameters()} for m in self.both)
         )
+        if interrupt:
+            interrupted(self.optimizer.step, self.rng.randrange(1, 2000))
+            self.twin.load_state_dict(self.model.state_dict())
+        else:
+            self.step(has_rows=True)
+
+    def step(self, has_rows):
         self.optimizer.step()
         for name, parameter in self.model.named_parameters():
             if parameter.grad is not None and parameter.dim() > 1:
                 entry = self.optimizer.state[parameter]
-                assert "A" in entry, name
-                assert not entry["status"][0], f"{name} is still waiting for rows"
+                assert entry["A"].any(), name
+                is_waiting = entry["status"][0] or entry["from_gradient"]
+                assert not (has_rows and is_waiting), f"{name} is still waiting for rows"
         self.twin.load_state_dict(self.model.state_dict())
+
+    def interrupt(self):
+        self.train(interrupt=True)
+        self.regroup()
+
+    def assign(self):
+        self.optimizer.zero_grad()
+        self.twin.zero_grad()
+        self.twin(torch.randn(3, 5, 4).double().requires_grad_()).square().sum().backward()
+        theirs = dict(self.twin.named_parameters())
+        for name, parameter in self.model.named_parameters():
+            parameter.grad = theirs[name].grad
+        self.step(has_rows=False)
+
+    def clone(self):
+        x = torch.randn(3, 5, 4).double()
+        clones = [by_attributes(model, lambda p: p / 2) for model in self.both]
+        torch.testing.assert_close(*(clone(x) for clone in clones))
+
+    def script(self):
+        ours, theirs = self.layers()[1]
+        if "forward" not in vars(ours) and not hasattr(ours, "parametrizations"):
+            x = torch.randn(3, 5, 4).double()
+            torch.testing.assert_close(torch.jit.script(nn.Sequential(ours))(x), theirs(x))
 
     def edit(self):
         self.train(edit=True)
@@ -168,10 +203,11 @@ class World:
 
 
 ACTIONS = "edit copy_both copy_model save_and_load wrap unwrap swap tie norm freeze recompute trace"
+ACTIONS += " clone script assign interrupt"
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
-@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "error:.*no call of it was seen")
+@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "error:most weights have no block")
 @pytest.mark.parametrize("seed", range(16))
 def test_the_model_stays_its_stock_twin_and_keeps_its_curvature(seed):
     world = World(seed)
