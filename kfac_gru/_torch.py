@@ -280,7 +280,7 @@ def list_recurrent_weights(layer: nn.RNNBase, names: Iterable[list[str]]) -> Non
 
 def is_saving_by_keys() -> bool:
     """Tell whether ``torch.distributed.checkpoint`` asks for a state, and does not flatten it."""
-    frames = [frame for frame, _ in traceback.walk_stack(sys._getframe())]
+    frames = [frame for frame, _ in traceback.walk_stack(sys._getframe(1))]
     package = "torch.distributed.checkpoint."
     theirs = [f for f in frames if str(f.f_globals.get("__name__")).startswith(package)]
     options = (frame.f_locals.get("info") for frame in theirs)

@@ -31,6 +31,26 @@ def new_model(kind=Model, dtype=torch.float64, seed=0):
     return kind().to(dtype)
 
 
+class Unit(nn.Module):
+    """A linear recurrent unit, with complex poles and a complex layer."""
+
+    def __init__(self):
+        super().__init__()
+        self.poles = nn.Parameter(0.3 * torch.randn(8, dtype=torch.cdouble))
+        self.read = nn.Linear(4, 8, dtype=torch.cdouble)
+
+    def forward(self, xs):
+        h, inputs = 0, self.read(xs + 0j).unbind(1)
+        return torch.stack([h := self.poles.conj() * h + x for x in inputs], 1).real, h
+
+
+def complex_model():
+    torch.manual_seed(0)
+    model = Model(nn.Identity()).double()
+    model.gru = Unit()
+    return model
+
+
 def batch(step, size=12, length=5):
     return torch.randint(WORDS, (size, length), generator=torch.Generator().manual_seed(step))
 

@@ -640,6 +640,23 @@ def resume_another_worlds_checkpoint():
     assert_matches(resumed(state), alone(recipe="natural"))
 
 
+def curvature_from_the_gradient():
+    class Placed(Model):
+        def __init__(self):
+            super().__init__()
+            self.places = nn.Parameter(torch.zeros(5, 4))
+
+        def forward(self, words):
+            return self.head(self.norm(self.gru(self.embed(words) + self.places)[0]))
+
+    model, optimizer = build(Placed)
+    assert_matches(loops.run(model, optimizer, STEPS, shard), alone(kind=Placed))
+    assert "places" in optimizer.factors()
+    if BACKEND == "mpi":
+        with pytest.raises(TypeError, match="complex parameters"):
+            KFAC(loops.complex_model().to(DEVICE), comm=COMM)
+
+
 def blocks_that_only_some_ranks_find():
     class Own(Model):
         def __init__(self):

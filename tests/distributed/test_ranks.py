@@ -22,6 +22,7 @@ SHARED = [
     "replicas_that_part",
     "gradients_averaged_by_hand",
     "low_rank_roots_are_shared",
+    "curvature_from_the_gradient",
     "blocks_that_only_some_ranks_find",
     "a_weight_that_only_one_rank_drops",
     "averaged_weights",

@@ -13,7 +13,7 @@ from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_di
 from kfac_gru import KFAC, Preconditioner
 
 from .. import loops
-from ..loops import assert_learns, assert_same, new_model, run, trained
+from ..loops import assert_learns, assert_same, complex_model, new_model, run, trained
 from ..test_products import handmade
 
 
@@ -42,26 +42,6 @@ def test_a_model_that_lists_its_parameters_in_its_own_way():
             return (p for _, p in self.named_parameters())
 
     assert_same(trained(kind=Own, steps=5), trained(steps=5), 0)
-
-
-class Unit(nn.Module):
-    """A linear recurrent unit, with complex poles and a complex layer."""
-
-    def __init__(self):
-        super().__init__()
-        self.poles = nn.Parameter(0.3 * torch.randn(8, dtype=torch.cdouble))
-        self.read = nn.Linear(4, 8, dtype=torch.cdouble)
-
-    def forward(self, xs):
-        h, inputs = 0, self.read(xs + 0j).unbind(1)
-        return torch.stack([h := self.poles.conj() * h + x for x in inputs], 1).real, h
-
-
-def complex_model():
-    torch.manual_seed(0)
-    model = loops.Model(nn.Identity()).double()
-    model.gru = Unit()
-    return model
 
 
 @pytest.mark.parametrize("recipe", ["default", "natural"])
