@@ -233,10 +233,11 @@ class Recorder:
         for site in self._passes.mixed() if self._source == _Source.GRADIENT else ():
             site.clear()
 
-    def clear(self) -> None:
-        """Drop all that this step has brought."""
-        self._passes = Passes()
-        self._drop_rows()
+    def clear(self, was_watched: bool = True) -> None:
+        """Drop all that this step has brought. An unwatched one has sums only if rows came."""
+        self._witness, self._passes = None, Passes()
+        if was_watched or self._source:
+            self._drop_rows()
 
     def _drop_rows(self) -> None:
         self._passes.cleared()

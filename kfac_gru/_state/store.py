@@ -30,7 +30,10 @@ def _parameters(groups: Groups) -> list[Any]:
 
 
 def _values(state: State, parameters: Sequence[Tensor]) -> list[Any]:
-    return [value for parameter in parameters for value in state.get(parameter, {}).values()]
+    values: list[Any] = []
+    for entry in filter(None, map(state.get, parameters)):
+        values += entry.values()
+    return values
 
 
 def _are_same(first: list[Any], second: list[Any]) -> bool:

@@ -99,10 +99,11 @@ class Engine:
         captures = plan.captures.items() if sites else ()
         handlers: dict[nn.Module, list[Handler]]
         handlers = {m: [c] for m, c in captures if not wanted.isdisjoint(c.sites)}
-        elsewhere = plan.findings.forms.keys() | plan.findings.sought
+        elsewhere = plan.findings.forms.keys() | plan.findings.sought if sites else ()
         if is_due or any(b.weight in elsewhere for site in sites for b in site.blocks):
             handlers |= {m: [*handlers.get(m, ()), *own] for m, own in plan.seekers.items()}
-        self.watcher.watch(handlers)
+        if handlers or self.watcher.on:
+            self.watcher.watch(handlers)
         self.watcher.repair()
 
     def news(self) -> Findings | None:
@@ -153,7 +154,7 @@ class Engine:
             self.recorder.step += 1
             return self._describe(checked, groups)
         finally:
-            self.recorder.clear()
+            self.recorder.clear(bool(self._watched))
             self.ranks.share, self.late = None, False
             self.arm()
 
