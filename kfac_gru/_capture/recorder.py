@@ -228,10 +228,10 @@ class Recorder:
         if self._witness is not None or self._source == _Source.GRADIENT:
             self._drop_rows()
 
-    def drop_partial_rows(self) -> None:
-        """Before a step, drop the rows that stand for only a part of their gradient."""
-        for site in self._passes.mixed() if self._source == _Source.GRADIENT else ():
-            site.clear()
+    def settle(self) -> None:
+        """Before a step, bring back the rows of cleared passes that are part of its gradient."""
+        if self._source in (_Source.NONE, _Source.GRADIENT):
+            self._passes.settle()
 
     def clear(self, was_watched: bool = True) -> None:
         """Drop all that this step has brought. An unwatched one has sums only if rows came."""

@@ -40,7 +40,7 @@ class Coverage:
                     stacklevel=2,
                 )
         if is_default and not self._has_warned:
-            self._has_warned = _warn_of_few_blocks(plan, grads)
+            self._has_warned = _warn_of_few_blocks(plan, grads) or _warn_of_copies(plan, grads)
         return lost
 
 
@@ -55,6 +55,18 @@ def _warn_of_few_blocks(plan: Plan, grads: Gradients) -> bool:
         f"most weights have no block, such as {plan.names[largest]} of shape {[*largest.shape]}, "
         "so they train as with Adam. Curvature needs each matrix as a parameter of its own, with "
         "a dense gradient; name modules in exclude= if this is intended.",
+        stacklevel=2,
+    )
+    return True
+
+
+def _warn_of_copies(plan: Plan, grads: Gradients) -> bool:
+    if not plan.captures or any(p in plan.reasons for p in grads) or not plan.findings.forms:
+        return False
+    warnings.warn(
+        "none of the trained parameters is the model's own, as with master copies. Their curvature "
+        "comes from their gradients alone, which trains more slowly: if you can, train the "
+        "model's own parameters, under autocast for mixed precision.",
         stacklevel=2,
     )
     return True

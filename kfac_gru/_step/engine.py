@@ -146,7 +146,7 @@ class Engine:
         try:
             if not self.plan.parameters or self.plan.parameters[0].is_meta:
                 return None
-            self.recorder.drop_partial_rows()
+            self.recorder.settle()
             if (checked := self._gradients(scale, overflow, wait)) is None:
                 return None
             if not in_graph_capture():

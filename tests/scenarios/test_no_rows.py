@@ -92,8 +92,8 @@ def test_gradients_from_torch_func_beat_adam(adams):
     assert train(model, KFAC(model), by_torch_func) < adams
 
 
-def test_master_copies_train_nearly_as_fast():
-    model, plain = Echo(), Echo()
+def test_master_copies_beat_adam_and_say_why_they_are_slower(adams):
+    model = Echo()
     optimizer = KFAC(model)
     copies = [p.detach().requires_grad_() for p in model.parameters()]
     optimizer.param_groups[0]["params"] = copies
@@ -103,7 +103,10 @@ def test_master_copies_train_nearly_as_fast():
         for master, parameter in zip(copies, model.parameters(), strict=True):
             master.grad, parameter.grad = parameter.grad, None
 
-    assert train(model, optimizer, backward) < 3 * train(plain, KFAC(plain))
+    with pytest.warns(match="as with master copies") as caught:
+        assert train(model, optimizer, backward) < adams
+    assert len(caught) == 1
+    assert sources(optimizer) == [True] * 3
 
 
 def by_tasks(model, x):
@@ -117,10 +120,22 @@ def by_tasks(model, x):
         parameter.grad = total
 
 
-def test_the_rows_of_the_last_task_do_not_stand_for_a_mix_of_tasks(adams):
-    optimizer = KFAC(model := Echo())
-    assert train(model, optimizer, by_tasks) < adams
-    assert sources(optimizer) == [True] * 3
+def test_a_mix_of_tasks_trains_as_one_pass_does():
+    model, plain = Echo(), Echo()
+    assert train(model, KFAC(model), by_tasks) < 2 * train(plain, KFAC(plain))
+
+
+def test_a_mix_of_tasks_has_the_rows_of_all():
+    layer, x = nn.Linear(3, 2, bias=False), torch.randn(2, 10, 3)
+    optimizer, grads = KFAC(layer), []
+    for task in range(2):
+        layer(x[task])[:, task].square().sum().backward()
+        grads.append(layer.weight.grad)
+        optimizer.zero_grad()
+    layer.weight.grad = sum(grads)
+    optimizer.step()
+    rows = x.flatten(0, 1)
+    torch.testing.assert_close(optimizer.factors()[""].A, rows.T @ rows / 20)
 
 
 def test_a_pass_that_is_cleared_for_good_changes_nothing():
