@@ -8,11 +8,13 @@ import torch
 from kfac_gru import KFAC
 from kfac_gru.compare import compare
 
-from . import CHOOSE, CONFIRM, HANDWRITTEN, SPECIAL, UNSCHEDULED, load
+from . import CHOOSE, CONFIRM, HANDWRITTEN, LINEAR, SPECIAL, UNSCHEDULED, load
 
 parser = ArgumentParser(prog="python -m benchmarks.long", description=__doc__)
 add = parser.add_argument
-add("tasks", nargs="*", default=[*CHOOSE, *CONFIRM, *SPECIAL, *HANDWRITTEN], metavar="TASK")
+add(
+    "tasks", nargs="*", default=[*CHOOSE, *CONFIRM, *SPECIAL, *HANDWRITTEN, *LINEAR], metavar="TASK"
+)
 add("--data", type=Path, required=True, metavar="DIR")
 add("--optimizers", nargs="*", default=["kfac"], metavar="NAME")
 add("--identity", action="store_true", help="add the default with identity factors")

@@ -13,7 +13,7 @@ from ..kernels._layer_stack import Pass, Stack, run_direction
 from ..kernels._memory import require_backed
 from ..kernels._precision import NARROW, fits, is_mixed, result_types, rounded
 from ..kernels.cpu import library, loop
-from . import override
+from . import binding, override
 from .override import Function
 
 _Model = TypeVar("_Model", bound=nn.Module)
@@ -117,7 +117,8 @@ def _refusal(module: Any, x: Any) -> str:
         return "a mode or a tracer must see torch's operations"
     batch = x.shape[:-1].numel() if isinstance(x, Tensor) else 1
     is_step, is_short = isinstance(module, nn.RNNCellBase), False
-    if type(module).forward in _STOCK_FORWARDS and isinstance(x, Tensor) and x.dim() > 1:
+    is_stock = binding.stock_forward(type(module)) in _STOCK_FORWARDS
+    if is_stock and isinstance(x, Tensor) and x.dim() > 1:
         is_step = x.shape[module.batch_first and x.dim() == 3] == 1
         is_short = batch <= _FEW_ROWS and _weights(module) >= _LEAST_WEIGHTS
     if (is_step or is_short) and not torch.is_grad_enabled():

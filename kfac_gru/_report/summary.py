@@ -68,7 +68,8 @@ def summary(engine: Engine, fallback: str) -> str:
     share = f"{served / max(1, trained):.1%} of {trained:,} trained weights have curvature"
     footer = (
         f"steps: {engine.recorder.step}, skipped: {engine.guard.count()}, "
-        f"ranks: {engine.group.size}, factors and roots: {_bytes(engine) / 2**20:.2f} MiB, "
+        f"ranks: {engine.group.size}, transport: {engine.ranks.transport}, "
+        f"factors and roots: {_bytes(engine) / 2**20:.2f} MiB, "
         f"recurrent layers: {describe(engine.plan.modules)}"
     )
     return "\n".join([share, _table(lines), *_off_the_kernels(engine), footer])

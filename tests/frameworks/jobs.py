@@ -84,12 +84,18 @@ def transformers(folder, stage):
 
     torch.manual_seed(0)
     options = {"max_steps": 20, "save_steps": 10, "weight_decay": 0.1, "use_cpu": True}
+    options |= {"eval_strategy": "steps", "eval_steps": 5}  # So it saves the averaged weights.
     arguments = TrainingArguments(folder / stage, report_to=[], disable_tqdm=True, **options)
     trainer = Trainer(
-        Model(), arguments, train_dataset=Words(), optimizer_cls_and_kwargs=(KFAC, {"lr": 0.01})
+        Model(),
+        arguments,
+        train_dataset=Words(),
+        eval_dataset=Words(),
+        optimizer_cls_and_kwargs=(KFAC, {"lr": 0.01}),
     )
     trainer.train(str(folder / "half/checkpoint-10") if stage == "resume" else None)
     assert [group["weight_decay"] for group in trainer.optimizer.param_groups] == [0.1, 0.0]
+    assert trainer.optimizer.param_groups[0]["kfac"]["averaged"]
     return trainer.model, unwrapped(trainer.optimizer)
 
 
