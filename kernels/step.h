@@ -266,7 +266,7 @@ FUNCTION void apply_adam(const Span<T>& s, const Part<T>& part, const Constants&
   const T share = T(1 / c.HORIZON / (1 - pow(1 - 1 / c.HORIZON, steps)));
   const T clip = T(control.clip), epsilon = T(c.ADAM_EPSILON * control.rms), stale = T(c.NEGLIGIBLE);
   const T size = T(rate * part.rate_factor), kept = T(1 - rate * s.input->weight_decay);
-  const T recent = s.input->named ? 1 : T(control.share);
+  const T recent = T(control.share);
   const Lanes<T> zero{};
   each<T>(s.count, [&](auto at) {
     const Lanes<T> g = clip * at(s.grad), w = at(s.weight);
@@ -275,7 +275,7 @@ FUNCTION void apply_adam(const Span<T>& s, const Part<T>& part, const Constants&
     const Lanes<T> m = g != 0 ? blend : w == 0 ? zero : absolute(blend) < stale * spread ? zero : blend;
     at.put(s.momentum, m), at.put(s.square, v);
     const Lanes<T> moved = kept * w - size * m / spread, mean = at(s.average) == 0 ? w : at(s.average);
-    at.put(s.weight, moved), at.put(s.average, mean + recent * (moved - mean));
+    at.put(s.weight, moved), at.put(s.average, s.input->named ? moved : mean + recent * (w - mean));
   });
 }
 

@@ -20,7 +20,7 @@ from ._recipe import Recipe, Schedule, resolve
 from ._step.engine import Engine
 from ._step.ranks import Ranks
 from ._update import rule_of
-from ._update.swap import swap_averages
+from ._update.swap import Edits, swap_averages
 
 _ADAMS_RATE = 0.001
 
@@ -106,7 +106,7 @@ class KFAC(SharedMethods, Optimizer):
         }
         self._adam_keys = AdamKeys(betas, eps, amsgrad, capturable, foreach, fused)
         Optimizer.__init__(self, params, defaults)
-        self._capturable = capturable
+        self._capturable, self._edits = capturable, Edits()
         engine = Engine(
             Scope.of(module, exclude),
             recipe,
@@ -162,6 +162,7 @@ class KFAC(SharedMethods, Optimizer):
             groups |= {p: groups[p] | {"weight_decay": 0.0} for p in groups if _torch.is_exempt(p)}
         climbing = {p for p, group in groups.items() if group.get("maximize")}
         scale, overflow = getattr(self, "grad_scale", None), getattr(self, "found_inf", None)
+        self._edits.before_step(engine.plan.parameters)
         try:
             with engine.arithmetic():
                 if step := engine.begin(groups, scale, overflow):
@@ -172,14 +173,15 @@ class KFAC(SharedMethods, Optimizer):
         finally:
             self._push_after_step()
         self._store.is_torn = False
+        self._edits.accept(engine.plan.parameters)
         return loss
 
     def eval(self) -> None:
         """Put the running mean of the weights into the model, to validate or to save it.
 
         With no scheduler, that is a better model than the last weights. Call :meth:`train` before
-        the next forward pass that you train on. Buffers stay as they are. The textbook rule keeps
-        no mean, and leaves the weights alone.
+        the next forward pass that you train on. Buffers stay as they are. So do weights that you
+        have loaded since the last step, and those under the textbook rule, which keeps no mean.
         """
         self._use_averages(True)
 
@@ -187,13 +189,18 @@ class KFAC(SharedMethods, Optimizer):
         """Undo :meth:`eval` bit for bit, if that has been called."""
         self._use_averages(False)
 
+    @torch.inference_mode(False)
     def _use_averages(self, wanted: bool) -> None:
         engine, store = self._engine, self._store
-        if self.param_groups[0].get("kfac", {}).get("averaged", store.averaged) != wanted:
-            store.pull(self.state, self.param_groups)
-            swap_averages(engine.plan.parameters[:: 1 if wanted else -1], engine.blocks, self.state)
+        if self.param_groups[0].get("kfac", {}).get("averaged", store.averaged) == wanted:
+            return
+        store.pull(self.state, self.param_groups)
+        parameters = engine.plan.parameters
+        if not (wanted and self._edits.are_unusual(parameters)):
+            swap_averages(parameters[:: 1 if wanted else -1], engine.blocks, self.state)
             store.averaged = wanted
             store.push(self.state, self.param_groups)
+            self._edits.accept(parameters)
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         """Clear the gradients, and any statistics that came with them."""
@@ -226,6 +233,7 @@ class KFAC(SharedMethods, Optimizer):
 
         def apply(_: Optimizer) -> None:
             prepared[0](self.state, self.param_groups)
+            self._edits = Edits()
             self._adam_keys.reconcile(self.param_groups)
 
         with (
@@ -237,7 +245,8 @@ class KFAC(SharedMethods, Optimizer):
 
     def __getstate__(self) -> dict[str, Any]:
         own = {
-            name: getattr(self, name) for name in ("_engine", "_store", "_capturable", "_adam_keys")
+            name: getattr(self, name)
+            for name in ("_engine", "_store", "_capturable", "_adam_keys", "_edits")
         }
         return super().__getstate__() | own
 

@@ -31,7 +31,9 @@ def test_the_mean_is_near_the_solver_s_answer_where_the_weights_jitter(kernels):
 def test_a_parameter_with_no_block_gets_the_polynomial_mean_of_its_path():
     model = new_model()
     optimizer = KFAC(model)
-    path = torch.stack([run(model, optimizer, [s]).norm.weight.detach().clone() for s in range(20)])
+    path = torch.stack([run(model, optimizer, [s]).norm.weight.detach().clone() for s in range(19)])
+    path = torch.cat([torch.ones_like(path[:1]), path])
+    run(model, optimizer, [19])
     weights = torch.stack([torch.arange(t, t + 5.0).double().prod() for t in range(1, 21)])
     optimizer.eval()
     torch.testing.assert_close(model.norm.weight, weights @ path / weights.sum())
@@ -110,3 +112,62 @@ def test_the_textbook_rule_has_no_mean():
     before = copy.deepcopy(run(model, optimizer, range(5)))
     optimizer.eval()
     assert_same(model, before, 0)
+
+
+def test_weights_that_were_loaded_after_the_last_step_stay():
+    model = new_model()
+    optimizer, best = KFAC(model), copy.deepcopy(model)
+    run(model, optimizer, range(9))
+    model.load_state_dict(best.state_dict())
+    optimizer.eval()
+    assert_same(model, best, 0)
+
+
+@pytest.mark.parametrize("kernels", [True, False])
+def test_the_mean_keeps_to_a_clamp(kernels):
+    model = new_model()
+    optimizer = KFAC(model, kernels=kernels)
+    for step in range(20):
+        run(model, optimizer, [step])
+        with torch.no_grad():
+            model.norm.weight.clamp_(max=1)
+    last = copy.deepcopy(model)
+    optimizer.eval()
+    assert model.norm.weight.max() <= 1
+    assert not model.head.weight.equal(last.head.weight)
+
+
+def test_a_block_that_changes_during_a_look_loses_no_weights():
+    model = new_model()
+    optimizer, weight = KFAC(model), model.head.weight
+    last = run(model, optimizer, range(9)).head.weight.detach().clone()
+    optimizer.eval()
+    nn.utils.parametrize.register_parametrization(model.head, "weight", nn.Identity())
+    optimizer.zero_grad()
+    optimizer.train()
+    assert weight.equal(last)
+
+
+def test_a_look_under_inference_mode_leaves_a_state_that_trains():
+    model = new_model(dtype=torch.float32)
+    optimizer = KFAC(model)
+    run(model, optimizer, range(3)).double()
+    optimizer.state[model.head.weight]["A"] = optimizer.state[model.head.weight]["A"].clone()
+    with torch.inference_mode():
+        optimizer.eval()
+    optimizer.train()
+    loops.assert_learns(run(model, optimizer, range(3, 100)))
+
+
+def test_a_table_of_zeros_resumes_exactly():
+    model = new_model()
+    nn.init.zeros_(model.embed.weight)
+    optimizer = KFAC(model)
+
+    def backward(own, words):
+        loops.backward(own, words[:1, :3])
+
+    resumed = KFAC(twin := copy.deepcopy(run(model, optimizer, range(6), backward)))
+    resumed.load_state_dict(optimizer.state_dict())
+    pairs = (twin, resumed), (model, optimizer)
+    assert_same(*(run(*pair, range(6, 14), backward) for pair in pairs), 0)

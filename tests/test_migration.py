@@ -137,6 +137,17 @@ def test_an_old_distributed_checkpoint_opens_as_a_file(rule, tmp_path):
     loops.assert_same(run(*converted, range(60, 65)), run(*direct, range(60, 65)), 0)
 
 
+@pytest.mark.parametrize("rule", RULES)
+@pytest.mark.parametrize("frozen", ["head", "head.weight"])
+def test_a_layer_that_has_been_frozen_since_keeps_its_state(frozen, rule):
+    model = new_model(rich.Rich, torch.float32)
+    (model.head if frozen == "head" else model.head.weight).requires_grad_(False)
+    _, optimizer = resumed(stored("6-rules", rule), model, rich.groups)
+    assert optimizer.state[model.head.weight]["momentum"].any()
+    before = score(model)
+    assert score(run(model, optimizer, range(60, 80))) < before
+
+
 def test_a_factor_that_is_now_diagonal_keeps_its_diagonal():
     saved = stored("6-rules", "adaptive")
     header = saved["optimizer"]["param_groups"][0]["kfac"]

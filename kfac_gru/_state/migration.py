@@ -102,6 +102,8 @@ class Past:
         new = {p: {n: v for n, v in own.items() if n not in _GONE} for p, own in old.items()}
         for parameter, own in old.items():
             block, entry = blocks.get(parameter), new[parameter]
+            if block and parameter is block.bias and "square" in own:
+                block = block if block.weight.requires_grad else None  # It follows Adam meanwhile.
             if "status" in own and recipe._is_default:
                 entry["from_gradient"] = torch.tensor(0)
             if own.keys() <= {"shape"}:
@@ -114,7 +116,7 @@ class Past:
                 if block is not None and parameter is block.weight and self._version <= 2:
                     entry |= _zeros(curvature_shapes(block, recipe), entry)
             else:
-                if block is not None and block.weight.requires_grad:
+                if block is not None:
                     entry = new[parameter] = {n: entry[n] for n in entry.keys() - _REBUILT}
                 if block is not None and parameter is block.weight:
                     entry |= _curvature(own, block)
@@ -122,15 +124,14 @@ class Past:
                 if "momentum" in own:
                     rate = float(groups[parameter].get("initial_lr", groups[parameter]["lr"]))
                     entry |= self._progress(own, parameter, block, rate)
-            if steps and (block is None or block.weight.requires_grad):
+            if steps:
                 entry |= _zeros(rule_of(recipe).shapes(parameter, block), entry)
         return new
 
     def _progress(self, own: Entry, parameter: Tensor, block: Block | None, rate: float) -> Entry:
         """Return the default rule's state, from that of an earlier default."""
         found, trend = {"momentum": own["momentum"]}, own.get("trend")
-        is_block = block is not None and block.weight.requires_grad
-        if is_block and block is not None and parameter is not block.weight:
+        if block is not None and parameter is not block.weight:
             return found
         steps = own.get("steps", torch.tensor(float(self._stored["step"])))
         age = steps * min(1, rate / Recipe.lr) ** 2 / (self._anneal_steps or torch.inf)
@@ -139,7 +140,7 @@ class Past:
         else:
             level = own.get("level", trend)
             square = own["square"].sum().view(1, 1, 1) if level is None else level[:, :1] ** 2
-        if block is None or not is_block:
+        if block is None:
             return {"steps": steps.view(1, 1, 1), "gradient_square": square}
         gates, rows, columns = block.shape
         ones = square.new_ones(gates, 1, 1)

@@ -18,6 +18,7 @@ from .._model.plan import Plan, shaped
 from .._recipe import Ramp, Recipe
 from .._step.engine import Engine
 from .._update.rule import State
+from .._update.swap import swap_averages
 from . import header, layout, migration
 from .counts import Counts
 
@@ -108,6 +109,9 @@ class Store:
             if is_new and form.bias is not None and "square" in state.get(form.bias, ()):
                 unfit.add(form.bias)
         entries = {p: state.get(p, {}) for p in plan.parameters}
+        if self.averaged:  # These entries hold the weights to train on.
+            alike = (p for p in unfit if getattr(entries[p].get("average"), "shape", 0) == p.shape)
+            swap_averages(alike, self._engine.blocks, state)
         entries |= {p: layout.foreign(entries[p], self._names) for p in unfit}
         return {p: layout.restore(entry, p, False) for p, entry in entries.items()}
 

@@ -149,7 +149,7 @@ def divide(step: Step, state: State, parameters: list[Tensor], sparse: set[Tenso
             entries = ((p, state[p] if p in step.groups else {}) for p in own)
             saved = [saved_tensors(entry, p, shapes(p, block)) for p, entry in entries]
             if block.kind == "embedding":
-                _set_anchor(saved[0]["anchor"], weight)
+                _set_anchor(saved[0], weight)
             factor = recipe.recurrent_rate if block.kind == "recurrent" else 1.0
             power = recipe.input_power if block.kind == "embedding" else recipe.gradient_power
             shrinkage = 0.0 if _torch.is_exempt(weight) else recipe.shrinkage
@@ -162,8 +162,9 @@ def divide(step: Step, state: State, parameters: list[Tensor], sparse: set[Tenso
     return parts
 
 
-def _set_anchor(anchor: Tensor, table: Tensor) -> None:
-    """Keep a table's first values, unless that is done, and no larger than ``ANCHOR_SIZE``."""
+def _set_anchor(saved: dict[str, Tensor], table: Tensor) -> None:
+    """Before a table's first step, keep its values, and no larger than ``ANCHOR_SIZE``."""
+    anchor = saved["anchor"]
     start = table.detach().to(anchor)
-    shrink = (_constants.ANCHOR_SIZE / start.square().mean().sqrt()).clamp(max=1)
-    anchor.add_(start * (shrink * ~anchor.any()))
+    start = start * (_constants.ANCHOR_SIZE / start.square().mean().sqrt()).clamp(max=1)
+    anchor.copy_(start.where(saved["steps"].view(()) == 0, anchor))

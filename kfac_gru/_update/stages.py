@@ -140,14 +140,16 @@ def adam_step(
 ) -> Tensor:
     """Return the weights after Adam's step, with the same clip and a relative epsilon.
 
-    Sparse rows keep no count of their own, so their average is their last value.
+    The average takes the weights before the step, which any clamp has seen. Sparse rows keep no
+    count of their own, so their average is their last value.
     """
     gradient = clip(grad, 1, state["steps"], state["gradient_square"])
     momentum, rms = adam.moments(gradient.values, state, (beta, 1 - 1 / c.HORIZON), gradient.moves)
     rms += c.ADAM_EPSILON * (state["gradient_square"] / grad.numel()).sqrt()
     momentum.copy_(_unless_masked(momentum, gradient, weight, rms).where(gradient.moves, momentum))
     moved = descend((momentum / rms).where(gradient.moves, 0))
-    average(state["average"], weight, moved, gradient.share.sign() if is_sparse else gradient.share)
+    latest, share = (moved, gradient.share.sign()) if is_sparse else (weight, gradient.share)
+    average(state["average"], weight, latest, share)
     return moved
 
 

@@ -1,10 +1,11 @@
 """Exchange the model's weights with their running means."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 import torch
 from torch import Tensor
 
+from .. import _torch
 from .._curvature.block import Block, as_real
 from .rule import State
 
@@ -24,3 +25,32 @@ def swap_averages(parameters: Iterable[Tensor], blocks: Iterable[Block], state: 
             swapped = (theirs != 0) & (weight != 0)
             weight.copy_(theirs.where(swapped, weight))
             mean.copy_(ours.where(swapped.to(mean.device), mean))
+
+
+class Edits:
+    """Notices weights that were replaced since the last step, as by ``load_state_dict``.
+
+    Their mean is then that of another model. An edit that also came before the last step, such as
+    a clamp, is part of the training.
+    """
+
+    def __init__(self) -> None:
+        self._versions: list[int] = []
+        self._habits: set[int] = set()
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return Edits, ()
+
+    def before_step(self, parameters: Sequence[Tensor]) -> None:
+        self._habits = self._edited(parameters)
+
+    def accept(self, parameters: Sequence[Tensor]) -> None:
+        """Take the weights as they are now for the optimizer's own."""
+        self._versions = [*map(_torch.version, parameters)]
+
+    def are_unusual(self, parameters: Sequence[Tensor]) -> bool:
+        return not self._edited(parameters) <= self._habits
+
+    def _edited(self, parameters: Sequence[Tensor]) -> set[int]:
+        pairs = enumerate(zip(self._versions, parameters, strict=False))
+        return {i for i, (then, p) in pairs if then != _torch.version(p) and p.requires_grad}
