@@ -243,19 +243,20 @@ def test_a_parameter_with_no_block_follows_adam(rate, kernels):
     loops.assert_same(model, twin, 0.01 * rate)
 
 
-@pytest.mark.filterwarnings("ignore:no recurrent")
+@pytest.mark.filterwarnings("ignore:most weights")
 @pytest.mark.parametrize("seed", SEEDS)
 @pytest.mark.parametrize("rate", [0.003, 0.03])
 def test_a_table_with_no_block_is_learnt_as_well_as_by_stock_adam(rate, seed):
     def excess(build):
         torch.manual_seed(seed)
-        truth, table = (2 * torch.randn(30, 30)).softmax(1), nn.Parameter(torch.zeros(30, 30))
-        optimizer = build([table], rate)
+        # As a matrix, it would get a block from its gradient.
+        truth, flat = (2 * torch.randn(30, 30)).softmax(1), nn.Parameter(torch.zeros(900))
+        optimizer = build([flat], rate)
         for rows in torch.randint(30, (600, 16)):
             optimizer.zero_grad()
-            F.cross_entropy(table[rows], truth[rows].multinomial(1)[:, 0]).backward()
+            F.cross_entropy(flat.view(30, 30)[rows], truth[rows].multinomial(1)[:, 0]).backward()
             optimizer.step()
-        return F.kl_div(table.log_softmax(1), truth, reduction="batchmean")
+        return F.kl_div(flat.view(30, 30).log_softmax(1), truth, reduction="batchmean")
 
     assert excess(KFAC) < 1.02 * excess(torch.optim.Adam)
 

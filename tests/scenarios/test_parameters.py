@@ -132,7 +132,8 @@ def test_a_large_vocabulary_gets_diagonal_factors():
     run(model, optimizer := KFAC(model, shrinkage=0), range(1))
     assert optimizer.factors()["head"].G.shape == optimizer.factors()["embed"].A.shape == (50_000,)
     weights = sum(p.nbytes for p in model.parameters())
-    assert sum(t.nbytes for t in loops.tensors_in(optimizer.state_dict())) < 3 * weights
+    # Three tensors for each weight, a table's anchor, and a few numbers for each short row.
+    assert sum(t.nbytes for t in loops.tensors_in(optimizer.state_dict())) < 4.5 * weights
     assert loops.score(run(model, optimizer, range(1, 40))) < 9.0  # From ln 50,000 = 10.8.
 
 
