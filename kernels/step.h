@@ -304,7 +304,7 @@ FUNCTION Row advance(const Piece<T>& piece, const Control& control, const Consta
   found.stretch = control.stretch * (part.row_power == 0.5 ? 1 / sqrt(damped) : pow(damped, T(-part.row_power)));
   if (gap > 1) found.stretch *= left + (1 - left) / sqrt(1 - part.weight->momentum);
   found.fresh = 1 - (1 - control.fresh) * left;
-  found.decay = control.decay * smaller(gap, c.HORIZON) / (1 + age), found.anchored = 1 - 1 / gap;
+  found.decay = control.decay * smaller(gap, 1 / c.ROW_DAMPING) / (1 + age), found.anchored = 1 - 1 / gap;
   found.recent = share_of(visits, c), found.onward = c.LOOKAHEAD * control.schedule * found.recent / gap;
   return found;
 }

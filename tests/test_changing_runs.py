@@ -99,7 +99,7 @@ def test_rows_that_come_once_an_epoch_are_learnt(seed, ids, width, sparse):
     torch.manual_seed(seed)
     model = nn.Sequential(nn.Embedding(ids, width, sparse=sparse), nn.Linear(width, 1))
     truth, optimizer = torch.randn(ids, 1), KFAC(model)
-    for _ in range(16):
+    for _ in range(14):
         for some in torch.randperm(ids).split(128):
             step(optimizer, F.mse_loss(model(some), truth[some]))
     assert F.mse_loss(model(torch.arange(ids)), truth) < 0.1

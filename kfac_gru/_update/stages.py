@@ -279,12 +279,13 @@ def weight_decay(
 ) -> Tensor:
     """Return what undoes a random walk of the variance ``walk``, since each row's last step.
 
+    A rare row's walk grows with its gap only as far as :func:`even_rows` enlarges its steps.
     Weights that are too large for their input decay faster. As that may be an outlier, it is by
     no more than the clip allows a gradient. For the steps in which a table's row was idle, and so
     learnt nothing, it returns to its anchor rather than to zero.
     """
     boost = (units.clamp(max=1) / given.scales.clamp(max=1)).clamp(max=math.sqrt(c.HORIZON))
-    pull = c.DECAY * given.decay * walk * gap.clamp(max=c.HORIZON) * boost
+    pull = c.DECAY * given.decay * walk * gap.clamp(max=1 / c.ROW_DAMPING) * boost
     target = 0 if state.anchor is None else (1 - 1 / gap) * state.anchor
     return pull / (1 + pull) * (weight - target)
 
