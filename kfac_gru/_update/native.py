@@ -1,6 +1,7 @@
 """Take the default rule's step in the kernels."""
 
 from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from functools import partial
 
 from torch import Tensor
@@ -22,7 +23,8 @@ Fields = dict[str, Tensor | float | None]
 
 def serves(part: Part, like: Tensor, step: Step) -> bool:
     """Tell whether the kernels for the type and device of ``like`` can step ``part``."""
-    tensors = (*map(as_real, part.parameters), *(t for saved in part.saved for t in saved.values()))
+    own = (part.copies.get(place, as_real(p)) for place, p in enumerate(part.parameters))
+    tensors = (*own, *(t for saved in part.saved for t in saved.values()))
     if type(like) is not Tensor or not all(is_plain(tensor, like) for tensor in tensors):
         return False
     if part.is_sparse and not _in_one_call(like, step):
@@ -58,21 +60,28 @@ class NativeParts:
             matrices = {block: like.new_zeros(block.shape) for block in blocks}
             self._multiply = partial(_multiply_in_place, matrices)
             work = {block: _work(own, own) for block, own in matrices.items()}
+        self._narrow = [part for part in parts if part.copies]
+        self._stepped = {p: p.stepped() for p in parts}
+        for part, copy in self._staged.items():
+            self._stepped[part][0] = copy
         layouts = [
-            Layout(self._stepped(p), _fields(p) | (work[p.block] if p.block else {})) for p in parts
+            Layout(self._stepped[p], _fields(p) | (work[p.block] if p.block else {})) for p in parts
         ]
         self._native = NativeStep(layouts, vars(_constants), like)
 
-    def _stepped(self, part: Part) -> list[Tensor]:
-        return [self._staged.get(part, part.weight), *part.parameters[1:]]
-
     def step(self, step: Step) -> None:
+        with ExitStack() as scope:
+            for part in self._narrow:
+                part.widen(step, scope)
+            self._step(step)
+
+    def _step(self, step: Step) -> None:
         moving = {p: copy for p, copy in self._staged.items() if p.weight in step.checked.raw}
         for part, copy in moving.items():
             copy.copy_(part.views()[0])
         for part in self._parts:
             for parameter, (grad, group) in zip(
-                self._stepped(part), part.inputs(step), strict=True
+                self._stepped[part], part.inputs(step), strict=True
             ):
                 if not (grad is None or part.is_sparse or is_plain(grad, self._like)):
                     grad = self._like.new_empty(grad.shape).copy_(grad.to_dense())

@@ -1,7 +1,8 @@
 """Divide the trained parameters into parts that are stepped as one, and find their state."""
 
 import math
-from dataclasses import dataclass
+from contextlib import ExitStack
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
@@ -9,7 +10,7 @@ from torch import Tensor
 
 from .. import _constants, _torch
 from .._curvature.block import Block, as_real
-from . import adam
+from . import adam, rounding
 from .rule import Shapes, State, Step, owners, saved_tensors
 
 ENTRY_STATE = ("momentum", "previous", "average")
@@ -54,6 +55,7 @@ class Part:
         row_power: that of the left root.
         aging: what a step at the full rate adds to a row's age.
         is_sparse: whether its gradients name their rows.
+        copies: by their places in ``parameters``, the float32 copies of those with 16 bits.
     """
 
     block: Block | None
@@ -64,6 +66,7 @@ class Part:
     row_power: float = 0.0
     aging: float = 0.0
     is_sparse: bool = False
+    copies: dict[int, Tensor] = field(default_factory=dict)
 
     @property
     def weight(self) -> Tensor:
@@ -94,13 +97,27 @@ class Part:
     @property
     def is_staged(self) -> bool:
         """Whether the kernels must step a copy of the weight: they take real entries, in order."""
-        return self.is_turned or self.weight.is_complex()
+        return (self.is_turned or self.weight.is_complex()) and 0 not in self.copies
 
     def views(self) -> list[Tensor]:
         """Return ``parameters``, with the weight's entries in its block's order."""
         if self.block is None:
             return [as_real(self.weight)]
         return [self.block.arrangement.view(self.weight), *self.parameters[1:]]
+
+    def stepped(self) -> list[Tensor]:
+        """Return :meth:`views`, or their copies. Those are valid after :meth:`widen`."""
+        return [self.copies.get(place, view) for place, view in enumerate(self.views())]
+
+    def widen(self, step: Step, scope: ExitStack) -> None:
+        """Bring the copies up to date, and round them into the weights when ``scope`` ends."""
+        for place, copy in self.copies.items():
+            if (grad := step.checked.raw.get(parameter := self.parameters[place])) is not None:
+                by_rows = grad.is_sparse and self.is_sparse and grad.sparse_dim() == 1
+                by_rows = by_rows and not step.groups[parameter]["weight_decay"]
+                view, previous = self.views()[place], self.saved[place].get("previous")
+                rows = grad.indices()[0] if by_rows else ...
+                scope.enter_context(rounding.widened(view, copy, previous, rows))
 
     def sizes(self) -> dict[str, Tensor]:
         """Return the block's scales, gain and decay, or neutral ones before its first gradient."""
@@ -129,7 +146,7 @@ class Part:
         if grad is None or not self.is_sparse:
             return found
         if group["weight_decay"]:
-            self.weight.mul_(1 - group["lr"] * group["weight_decay"] * step.checked.live)
+            self.stepped()[0].mul_(1 - group["lr"] * group["weight_decay"] * step.checked.live)
         grad = grad if grad.is_sparse and grad.sparse_dim() == 1 else grad.to_dense().to_sparse(1)
         return [Input(grad, group | {"weight_decay": 0.0})]
 
@@ -158,6 +175,9 @@ def divide(step: Step, state: State, parameters: list[Tensor], sparse: set[Tenso
             continue
         is_table = weight.dim() == 2 and (block is None or block.kind == "embedding")
         part.is_sparse = is_table and weight in sparse
+        for place, (p, view) in enumerate(zip(part.parameters, part.views(), strict=True)):
+            if (copy := rounding.copy_of(view, state[p] if p in step.groups else {})) is not None:
+                part.copies[place] = copy
         parts.append(part)
     return parts
 

@@ -1,5 +1,6 @@
 """Take the default rule's step in plain torch: gather a part's tensors, and write them back."""
 
+from contextlib import ExitStack
 from dataclasses import replace
 from typing import Any
 
@@ -15,31 +16,33 @@ _BY_ENTRY = (*ENTRY_STATE, "square", "anchor")
 
 def step(part: Part, step: Step) -> None:
     """Step one part, unless it has no gradient."""
-    inputs = part.inputs(step)
-    grad, group = inputs[0]
-    if part.is_sparse and grad is not None:
-        _step_rows(part, grad, group, step)
-    elif any(own.grad is not None for own in inputs):
-        _step_whole(part, inputs, step)
+    with ExitStack() as scope:
+        part.widen(step, scope)
+        inputs = part.inputs(step)
+        grad, group = inputs[0]
+        if part.is_sparse and grad is not None:
+            _step_rows(part, grad, group, step)
+        elif any(own.grad is not None for own in inputs):
+            _step_whole(part, inputs, step)
 
 
 def _step_rows(part: Part, grad: Tensor, group: dict[str, Any], step: Step) -> None:
     """Step a copy of the rows that a sparse gradient names, and write them back."""
-    rows, saved = grad.indices()[0], part.saved[0]
+    rows, saved, table = grad.indices()[0], part.saved[0], part.stepped()[0]
     if not len(rows):
         return
     dims = dict.fromkeys(_BY_ENTRY, 0) | dict.fromkeys(ROW_STATE, 1)
     copies = {n: saved[n].index_select(dims[n], rows) for n in saved.keys() & dims.keys()}
-    few = replace(part, parameters=[part.weight[rows]], saved=[saved | copies])
+    few = replace(part, parameters=[table[rows]], saved=[saved | copies], copies={})
     _step_whole(few, [Input(grad.values(), group)], step)
-    part.weight[rows] = few.weight
+    table[rows] = few.weight
     for name, copy in copies.items():
         saved[name].index_copy_(dims[name], rows, copy)
 
 
 def _step_whole(part: Part, inputs: list[Input], step: Step) -> None:
     like, live, (gates, rows, columns) = part.like, step.checked.live, part.shape
-    parameters = part.views()
+    parameters = part.stepped()
 
     def join(tensors: list[Any]) -> Tensor:
         """Put a weight's and a bias's values side by side. One with no gradient counts as zero."""

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from .. import _torch
 from .._curvature.block import Block, as_real
+from . import rounding
 from .rule import State
 
 
@@ -21,10 +22,12 @@ def swap_averages(parameters: Iterable[Tensor], blocks: Iterable[Block], state: 
         if (mean := state.get(parameter, {}).get("average")) is not None:
             weight = as_real(parameter)
             weight = arrangements[parameter].view(weight) if parameter in arrangements else weight
-            theirs, ours = mean.to(weight, copy=True), weight.to(mean, copy=True)
-            swapped = (theirs != 0) & (weight != 0)
-            weight.copy_(theirs.where(swapped, weight))
-            mean.copy_(ours.where(swapped.to(mean.device), mean))
+            copy = rounding.copy_of(weight, state[parameter])
+            with rounding.widened(weight, copy, state[parameter].get("previous")) as weight:
+                theirs, ours = mean.to(weight, copy=True), weight.to(mean, copy=True)
+                swapped = (theirs != 0) & (weight != 0)
+                weight.copy_(theirs.where(swapped, weight))
+                mean.copy_(ours.where(swapped.to(mean.device), mean))
 
 
 class Edits:

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from .._curvature.block import Block, as_real
 from ..kernels._moments import flush_tiny
-from . import adam
+from . import adam, rounding
 from .rule import Gradients, Shapes, State, Step, saved_tensors, unless_pruned
 
 _SQUARE_DECAY, _EPSILON = 0.99, 1e-6
@@ -46,9 +46,10 @@ def step(step: Step, state: State) -> None:
             saved = saved_tensors(entry, parameter, shapes(parameter, None))
             direction, rate = _adam(grad, saved, beta, live), rate * recipe.fallback_rate
         weight = as_real(parameter)
-        if group["weight_decay"]:
-            weight.mul_(1 - group["lr"] * group["weight_decay"] * live)
-        weight.sub_(unless_pruned(direction, weight, grad).mul_(rate))
+        with rounding.widened(weight, rounding.copy_of(weight, entry), None) as weight:
+            if group["weight_decay"]:
+                weight.mul_(1 - group["lr"] * group["weight_decay"] * live)
+            weight.sub_(unless_pruned(direction, weight, grad).mul_(rate))
         if step.index % _FLUSH_INTERVAL == 0:
             entry["momentum"].copy_(flush_tiny(entry["momentum"]))
 
