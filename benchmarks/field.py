@@ -17,10 +17,9 @@ from typing import Any
 import torch
 from torch import Generator, Tensor, nn
 from torch.nn import functional as F
-from torch.optim.swa_utils import AveragedModel
 
 from kfac_gru import KFAC, fuse
-from kfac_gru.compare import Task, load_task
+from kfac_gru.compare import Averaging, Task, load_task
 
 from .long import corpus
 from .long.models import EveryStep
@@ -157,27 +156,21 @@ def looks(build: Callable[[], Task], rate: float | None, seed: int) -> list[floa
     task, generator, seen = build(), Generator().manual_seed(seed), []
     model = fuse(task.model())
     optimizer = KFAC(model) if rate is None else torch.optim.Adam(model.parameters(), rate)
-    # The mean that KFAC.eval() uses.
-    rival = AveragedModel(model, avg_fn=lambda old, new, count: old.lerp(new, 6 / (count + 6)))
+    averaging = optimizer if rate is None else Averaging(optimizer)
 
     @torch.no_grad()
-    def validate(own: nn.Module) -> float:
-        return mean(task.loss(own.eval(), batch).nan_to_num(99).item() for batch in task.validation)
+    def validate() -> float:
+        return mean(task.loss(model.eval(), own).nan_to_num(99).item() for own in task.validation)
 
     for _ in range(task.steps):
         for batch in task.batches(generator):
             optimizer.zero_grad()
             task.loss(model.train(), batch).backward()
             optimizer.step()
-            if rate is not None:
-                rival.update_parameters(model)
-        plain = validate(model)
-        if isinstance(optimizer, KFAC):
-            optimizer.eval()
-            seen.append((plain, validate(model)))
-            optimizer.train()
-        else:
-            seen.append((plain, validate(rival)))
+        plain = validate()
+        averaging.eval()
+        seen.append((plain, validate()))
+        averaging.train()
     return [figure for own in zip(*seen, strict=True) for figure in (min(own), own[-1])]
 
 

@@ -2,84 +2,79 @@
 
 python -m benchmarks.headline --data DIR [--no-scheduler] [TASK ...]
 
-It uses one seed of each task, and the private training loop of `kfac_gru.compare`, as the score
-does. `benchmarks/README.md` has the method.
+It uses one seed of each task. `benchmarks/README.md` has the method.
 """
 
+import json
 import math
 from argparse import ArgumentParser
 from dataclasses import replace
-from functools import cache, partial
+from functools import cache
 from pathlib import Path
 
 import torch
 
 from kfac_gru import KFAC
-from kfac_gru.compare import Task
-from kfac_gru.compare._curve import Curve
-from kfac_gru.compare._optimizers import built_in
-from kfac_gru.compare._runner import Runner
-from kfac_gru.compare._search import Point, best_point, tune
-from kfac_gru.compare._timing import measure
-from kfac_gru.compare._train import Conditions, train
+from kfac_gru.compare import Conditions, Task, compare, measure, train
 
 from .long import CHOOSE, CONFIRM, load
-from .score import last_losses, summarize
+from .score import summarize
 
-RIVALS, ADAMW = Path(__file__).with_name("long") / "rivals.jsonl", built_in("adamw")
+RIVALS = Path(__file__).with_name("long") / "rivals.jsonl"
 BUDGETS = (1 / 8, 1 / 4, 1 / 2, 0.7, 1, 1.5)
 
 
-def tuned(task: Task) -> tuple[Point, Curve]:
-    """Return AdamW's best settings under the linear schedule, and that run."""
-    runner = Runner(Conditions(), None, RIVALS, False)
-    run = partial(runner.run, task, ADAMW, seed=0, steps=task.steps)
-    return (point := best_point(tune(run, Point(task.rate, task.weight_decay)))), run(point)
+def tuned(task: Task, **options: object) -> dict[str, float]:
+    """Return AdamW's best `rate` and `weight_decay`, with that run's `loss` and `steps` to it."""
+    result = compare(task, [], device="cpu", rivals=RIVALS, tune_only=True, **options)
+    (row,) = json.loads(result.to_json())["rows"]
+    best = row["rate"], row["weight_decay"]
+    return next(own for own in row["grid"] if (own["rate"], own["weight_decay"]) == best)
 
 
 def with_decay(task: Task) -> list[float]:
     """Return the part of AdamW's steps and seconds that K-FAC needs."""
-    point, rival = tuned(task)
-    reached = rival.reach(target := rival.best)
+    rival = tuned(task)
 
     @cache
     def excess(part: float) -> float:
-        (loss,) = last_losses(task, KFAC, round(part * task.steps), 0, "linear")
+        loss = train(task, KFAC, steps=round(part * task.steps), evaluations=1).best
         print(f"  {task.name} at {part}: {loss!r}", flush=True)
-        return loss - target
+        return loss - rival["loss"]
+
+    def adamw(model: torch.nn.Module) -> torch.optim.AdamW:
+        settings = {"betas": (0.9, 0.99), "weight_decay": rival["weight_decay"], "fused": True}
+        return torch.optim.AdamW(model.parameters(), rival["rate"], **settings)
 
     high = next((part for part in BUDGETS[1:] if excess(part) <= 0), BUDGETS[-1])
     low = BUDGETS[BUDGETS.index(high) - 1]
     # Between a miss and a hit, the loss is taken as linear in the logarithm of the steps.
     share = 0 if excess(low) <= 0 else excess(low) / (excess(low) - min(0, excess(high)))
     steps = round(task.steps * low * (high / low) ** share)
-    field = [(KFAC, Conditions()), (ADAMW.at(point), Conditions())]
+    field = [(KFAC, Conditions()), (adamw, Conditions())]
     ours, theirs = measure(replace(task, steps=min(task.steps, 1500)), field)
-    return [steps / reached, ours(steps) / theirs(reached)]
+    return [steps / rival["steps"], ours(steps) / theirs(rival["steps"])]
 
 
 def with_none(task: Task) -> list[float]:
     """Return the part of AdamW's steps that K-FAC needs, both at their averaged weights."""
-    point, _ = tuned(task)
-    task, conditions = replace(task, steps=task.steps // 3), Conditions("averaged")
-    runner = Runner(conditions, None, RIVALS, False)
-
-    def run(own: Point) -> Curve:
-        return runner.run(task, ADAMW, point._replace(rate=own.rate), 0, task.steps)
-
-    rival = run(best_point(tune(run, Point(point.rate), most=3)))
+    known = tuned(task)
+    task = replace(
+        task, steps=task.steps // 3, rate=known["rate"], weight_decay=known["weight_decay"]
+    )
+    rival = tuned(task, schedule="averaged", tuning_runs=3)  # The first three differ only in rate.
     steps, losses = [], []
 
     def stop_at_target(step: int, loss: float) -> None:
         steps.append(step), losses.append(loss)
-        if max(losses[-2:]) <= rival.best and losses[1:]:
+        if max(losses[-2:]) <= rival["loss"] and losses[1:]:
             raise StopIteration
 
     try:
-        train(task, KFAC, conditions, steps=2 * task.steps, progress=stop_at_target)
+        train(task, KFAC, Conditions("averaged"), steps=2 * task.steps, progress=stop_at_target)
     except StopIteration:
         steps.pop()
-    return [steps[-1] / rival.reach(rival.best)]
+    return [steps[-1] / rival["steps"]]
 
 
 if __name__ == "__main__":

@@ -10,6 +10,8 @@ import os
 import subprocess
 import sys
 from contextlib import ExitStack
+from functools import partial
+from importlib import import_module
 from logging.handlers import BufferingHandler
 from pydoc_data.topics import topics
 from typing import Any
@@ -19,13 +21,8 @@ import torch
 import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
-from kfac_gru.compare import load_task
-from kfac_gru.compare._optimizers import built_in
-from kfac_gru.compare._ranks import Ranks
-from kfac_gru.compare._timing import measure
-from kfac_gru.compare._traffic import measure_ranks
-from kfac_gru.compare._train import Conditions
-from kfac_gru.distributed import _overlap
+from kfac_gru import KFAC
+from kfac_gru.compare import Conditions, load_task, measure, measure_ranks
 
 from .workload import Run, Shape, step_seconds
 
@@ -80,7 +77,9 @@ def overheads(shape: Shape, comm: Any, show: Any) -> None:
         run.model = DistributedDataParallel(run.model, bucket_cap_mb=megabytes)
     runs["K-FAC alone"] = Run.on_text(shape, "kfac", comm=comm.Split(comm.rank))
     runs["K-FAC under MPI"] = Run.on_text(shape, "kfac", comm=comm)
-    with patch.object(_overlap, "cut", lambda parameters: [parameters]):
+    # Nothing leaves during backward where MPI serves one thread only.
+    mpi = import_module("mpi4py.MPI")
+    with patch.object(mpi, "Query_thread", lambda: mpi.THREAD_SINGLE):
         runs["The same with no overlap"] = Run.on_text(shape, "kfac", comm=comm)
         runs["The same with no overlap"].train(1)
     steps = max(run.skip_start() for run in runs.values())
@@ -96,9 +95,14 @@ def overheads(shape: Shape, comm: Any, show: Any) -> None:
 
 def model_check(gigabits: float, comm: Any, show: Any) -> None:
     """Set the sweep's model of 200 steps on two ranks against the real thing."""
-    text, device = " ".join(topics.values()), torch.device("cpu")
-    conditions = Conditions(ranks=Ranks(device, comm))
-    builds = [built_in("adamw").at((0.01, 0.1)), built_in("kfac", comm).at(None)]
+
+    def adamw(model: torch.nn.Module) -> torch.optim.AdamW:
+        return torch.optim.AdamW(
+            model.parameters(), 0.01, (0.9, 0.99), weight_decay=0.1, fused=True
+        )
+
+    text, conditions = " ".join(topics.values()), Conditions(comm=comm)
+    builds = [adamw, partial(KFAC, comm=comm)]
     for hidden in (128, 256):
         one, two = (load_task("text", text=text, hidden=hidden, batch=b) for b in (16, 32))
         costs = measure_ranks(one, builds, conditions)

@@ -8,8 +8,6 @@ from pathlib import Path
 import torch
 from torch import Generator, Tensor
 
-from kfac_gru.compare import _formats
-
 Rows = tuple[Tensor, ...]
 
 SHAKESPEARE = "tinyshakespeare/input.txt"
@@ -43,7 +41,8 @@ def dictionary(data: Path) -> list[tuple[str, list[str]]]:
 
 def readings(data: Path) -> Tensor:
     """ETTh1's hours by its 7 channels, each over its standard deviation."""
-    series = _formats.readings(read(data, READINGS).decode())
+    lines = read(data, READINGS).decode().splitlines()[1:]
+    series = torch.tensor([[*map(float, line.split(",")[1:])] for line in lines])
     return series / series.std(0)
 
 

@@ -9,7 +9,7 @@ from .. import _constants, _torch
 
 
 class Averaging:
-    """Follows an optimizer's steps with the same running mean."""
+    """Gives any optimizer the running mean of the weights that ``KFAC.eval()`` has."""
 
     def __init__(self, optimizer: Optimizer) -> None:
         self._weights = [p.detach() for group in optimizer.param_groups for p in group["params"]]

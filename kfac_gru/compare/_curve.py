@@ -31,6 +31,11 @@ class Curve:
         return min(self.held, default=math.inf)
 
     @property
+    def score(self) -> float:
+        """What tuning minimizes."""
+        return math.inf if self.diverged else self.best
+
+    @property
     def peaked_early(self) -> bool:
         """Whether more steps would not help: it diverged, or peaked before its last fifth."""
         return self.diverged or self.steps[self.held.index(self.best)] < _LATE * self.steps[-1]

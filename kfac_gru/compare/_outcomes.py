@@ -32,7 +32,7 @@ class Outcome:
     task: str
     optimizer: str
     point: Point | None
-    grid: dict[Point, float]
+    grid: dict[Point, Curve]
     trials: list[Trial] = field(default_factory=list)
     cost: Cost = field(init=False)
     stock_cost: Cost = field(init=False)  # Only the reference is timed without the kernels.

@@ -40,8 +40,13 @@ class Comparison:
         rows = self.rows
         for row, outcome in zip(rows, self._outcomes, strict=True):
             row["grid"] = [
-                {"rate": point.rate, "weight_decay": point.decay, "loss": finite(loss)}
-                for point, loss in sorted(outcome.grid.items())
+                {
+                    "rate": p.rate,
+                    "weight_decay": p.decay,
+                    "loss": finite(c.score),
+                    "steps": c.reach(c.best),
+                }
+                for p, c in sorted(outcome.grid.items())
             ]
             row["trials"] = [_trial(trial, outcome.cost) for trial in outcome.trials]
         report = {

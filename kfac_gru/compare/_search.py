@@ -40,23 +40,22 @@ def neighbours(point: Point) -> list[Point]:
     return points
 
 
-def tune(run: Callable[[Point], Curve], first: Point, most: int = MOST_RUNS) -> dict[Point, float]:
-    """The best loss at each point tried, on a walk from `first` until no neighbour is better.
+def tune(run: Callable[[Point], Curve], first: Point, most: int = MOST_RUNS) -> dict[Point, Curve]:
+    """The run at each point tried, on a walk from `first` until no neighbour is better.
 
     A move that helped is repeated first. A diverged run scores infinity, and ties go to the point
     that was tried first.
     """
-    grid: dict[Point, float] = {}
+    grid: dict[Point, Curve] = {}
     point, came_from = first, first
     while len(grid) < most:
         before = best_point(grid) if grid else first
-        curve = run(point)
-        grid[point] = math.inf if curve.diverged else curve.best
+        grid[point] = run(point)
         best = best_point(grid)
         if best != before:
             came_from = before
         pending = [near for near in neighbours(best) if near not in grid]
-        if grid[best] == math.inf:
+        if grid[best].score == math.inf:
             pending = [Point(point.rate / 2, point.decay)]
         if not pending:
             break
@@ -65,8 +64,8 @@ def tune(run: Callable[[Point], Curve], first: Point, most: int = MOST_RUNS) -> 
     return grid
 
 
-def best_point(grid: dict[Point, float]) -> Point:
-    return min(grid, key=grid.__getitem__)
+def best_point(grid: dict[Point, Curve]) -> Point:
+    return min(grid, key=lambda point: grid[point].score)
 
 
 def earliest_hit(

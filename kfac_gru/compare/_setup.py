@@ -10,9 +10,9 @@ from torch.optim import Optimizer
 
 from ._errors import SetupError, require
 from ._optimizers import REFERENCE, Entrant, built_in, rate_tuned
-from ._ranks import Ranks, choose_device
+from ._ranks import choose_device
 from ._runner import Runner
-from ._train import SCHEDULES, Conditions
+from ._train import Conditions
 
 Location = str | os.PathLike[str] | None
 
@@ -41,13 +41,9 @@ def runner_for(
     rivals: Location,
     progress: bool,
 ) -> Runner:
-    if clip is not None and not clip > 0:
-        raise SetupError(f"clip must be above 0, or None, got {clip}")
-    if schedule not in SCHEDULES:
-        raise SetupError(f"unknown schedule '{schedule}'; choose from {', '.join(SCHEDULES)}")
     if progress:
         require("plot", "tqdm")
-    conditions = Conditions(schedule, clip, Ranks(choose_device(device, comm), comm))
+    conditions = Conditions(schedule, clip, choose_device(device, comm), comm)
     journal = None if out is None else Path(out) / "journal.jsonl"
     return Runner(conditions, journal, None if rivals is None else Path(rivals), progress)
 

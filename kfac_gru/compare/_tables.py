@@ -46,7 +46,7 @@ def grids(outcomes: list[Outcome]) -> str:
             outcome.task,
             outcome.optimizer,
             _point(outcome.point),
-            ", ".join(f"{_point(p)}: {loss:#.4g}" for p, loss in sorted(outcome.grid.items())),
+            ", ".join(f"{_point(p)}: {c.score:#.4g}" for p, c in sorted(outcome.grid.items())),
         ]
         for outcome in outcomes
         if outcome.point

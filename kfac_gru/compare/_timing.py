@@ -57,7 +57,10 @@ def in_turns(
 
 
 def measure(task: Task, field: Sequence[tuple[Build, Conditions]]) -> list[Cost]:
-    """Time the first fifth of a run, and at least 200 steps, for each of `field` in turns."""
+    """Time the first fifth of a run, and at least 200 steps, for each of `field` in turns.
+
+    Each result maps a number of steps to their seconds.
+    """
 
     def start() -> list[Run]:
         return [Run(task, build, conditions, 0, task.steps) for build, conditions in field]

@@ -13,7 +13,6 @@ from kfac_gru import KFAC
 from kfac_gru.distributed._communicator import Communicator
 from kfac_gru.distributed._replicas import average_gradients
 
-from ._ranks import Ranks
 from ._task import Task
 from ._timing import Cost, measure
 from ._train import Build, Conditions
@@ -67,8 +66,11 @@ class _Twins(Communicator):
 
 
 def measure_ranks(task: Task, builds: Sequence[Build], conditions: Conditions) -> list[RankCost]:
-    """Time each optimizer on one rank with whole batches, and count its traffic. Collective."""
-    alone, groups = replace(conditions, ranks=Ranks(conditions.ranks.device)), []
+    """Time each optimizer on one rank with whole batches, and count its traffic. Collective.
+
+    Each result's ``seconds(steps, ranks, gigabits, latency)`` is the model of :func:`sweep`.
+    """
+    alone, groups = replace(conditions, comm=None), []
     field = []
     for build in builds:
         groups.append(_Twins())

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass
 from functools import partial
 from itertools import islice
 from typing import Any
@@ -17,6 +17,7 @@ from kfac_gru import KFAC, fuse
 from ._averaging import Averaging
 from ._batches import place, stream
 from ._curve import Curve
+from ._errors import SetupError
 from ._ranks import Ranks
 from ._task import Task
 
@@ -31,12 +32,23 @@ _NUMERICAL_ERRORS = (torch.linalg.LinAlgError, FloatingPointError)  # type: igno
 
 @dataclass(frozen=True)
 class Conditions:
-    """What every optimizer of a comparison trains under."""
+    """What a run trains under, as in :func:`compare`. Without `kernels`, layers stay stock."""
 
     schedule: str = "linear"
     clip: float | None = 1.0
-    ranks: Ranks = field(default_factory=Ranks)
+    device: str | torch.device = "cpu"
+    comm: Any = None
     kernels: bool = True
+
+    def __post_init__(self) -> None:
+        if self.clip is not None and not self.clip > 0:
+            raise SetupError(f"clip must be above 0, or None, got {self.clip}")
+        if (schedule := self.schedule) not in SCHEDULES:
+            raise SetupError(f"unknown schedule '{schedule}'; choose from {', '.join(SCHEDULES)}")
+
+    @property
+    def ranks(self) -> Ranks:
+        return Ranks(torch.device(self.device), self.comm)
 
 
 def rate_factor(step: int, steps: int) -> float:
@@ -52,7 +64,7 @@ class Run:
     ) -> None:
         self.step, self.diverged = 0, False
         self._task, self._conditions, self._seed = task, conditions, seed
-        self._exchange = replace(conditions.ranks)  # With buffers of its own.
+        self._ranks = conditions.ranks  # With buffers of its own.
         torch.manual_seed(seed)
         self._model = task.model().to(conditions.ranks.device).train()
         if conditions.kernels:
@@ -76,7 +88,7 @@ class Run:
 
     def turns(self, stop: int) -> Iterator[Callable[[], None]]:
         """Yield what :meth:`advance` does as pieces of work, whose batches are ready."""
-        ranks = self._conditions.ranks
+        ranks = self._ranks
         while self.step < stop and not self.diverged:
             # Whatever an optimizer or another run draws must not move batches or dropout masks.
             torch.manual_seed(hash((self._seed, self.step)))
@@ -92,7 +104,7 @@ class Run:
 
     def validate(self, averaged: bool = False) -> float:
         """The validation loss, which the plateau schedule also reads."""
-        ranks, batches = self._conditions.ranks, self._task.validation
+        ranks, batches = self._ranks, self._task.validation
         self._model.eval()
         if averaged:
             self._averaging.eval()
@@ -123,7 +135,7 @@ class Run:
         if isinstance(self._optimizer, KFAC):
             self._optimizer.average_gradients()
         else:
-            self._exchange.average_gradients(self._parameters)
+            self._ranks.average_gradients(self._parameters)
         if self._conditions.clip is not None:
             nn.utils.clip_grad_norm_(self._parameters, self._conditions.clip)
         self._optimizer.step()
@@ -142,7 +154,11 @@ def train(
     evaluations: int = EVALUATIONS,
     progress: Callable[[int, float], None] = lambda step, loss: None,
 ) -> Curve:
-    """Train a new model for `steps`, by default the task's, and validate at even intervals."""
+    """Train a new model for `steps`, by default the task's, and validate at even intervals.
+
+    The result has the ``steps`` and ``losses`` of the evaluations, and the ``best`` loss that
+    counts. `progress` is called with each of them.
+    """
     steps, conditions = steps or task.steps, conditions or Conditions()
     run, curve = Run(task, build, conditions, seed, steps), Curve()
     # A schedule that is not fitted to the budget keeps its interval, so a longer run extends it.
