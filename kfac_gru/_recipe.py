@@ -1,7 +1,7 @@
 """Recipes, and their presets."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, fields
 from typing import Any, Literal
 
 from ._checks import require_choice, require_count, require_number
@@ -128,7 +128,10 @@ class Recipe:
 def resolve(recipe: str | Recipe, changes: dict[str, Any]) -> Recipe:
     """Turn the ``recipe`` argument, and keywords that name its fields, into one value."""
     if isinstance(recipe, Recipe):
-        return replace(recipe, **changes)
+        values = vars(recipe)
+        if recipe._is_default:  # Only what it has changed overrides the preset of another rule.
+            values = {name: own for name, own in values.items() if own != getattr(Recipe, name)}
+        return Recipe(**values | changes)
     require_choice("recipe", recipe, tuple(_PRESETS))
     return Recipe(**_PRESETS[recipe] | changes)
 

@@ -34,6 +34,8 @@ def test_no_setting_is_ignored_in_silence():
 def test_the_recipe_shows_what_is_in_force():
     model = loops.Model()
     assert KFAC(model, update="natural").recipe == KFAC(model, recipe="natural").recipe
+    varied = KFAC(model, recipe=Recipe(sample_rows=7), update="natural").recipe
+    assert varied == Recipe.preset("natural", sample_rows=7)
     recipe = KFAC(model, lr=torch.tensor(0.5), betas=(0.25, 0.9)).recipe
     assert (recipe.lr, recipe.momentum) == (0.5, 0.25)
 
