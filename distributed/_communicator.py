@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
-from ._packing import FusedBuffer
+from ._packing import FusedBuffer, as_real
 
 
 class Communicator:
@@ -50,7 +50,7 @@ class Communicator:
     def sum_gradients(self, grads: dict[Tensor, Tensor], weight: float, totals: Tensor) -> None:
         """Sum each parameter's gradient, which holds this rank's ``weight``, and ``totals``.
 
-        These are on the host.
+        These are on the host. A complex gradient comes as pairs of reals.
         """
         self.sum("gradients", [*grads.values(), totals])
 
@@ -70,7 +70,7 @@ class Communicator:
 
     @contextmanager
     def _fused(self, purpose: str, tensors: Sequence[Tensor], symmetric: bool) -> Iterator[Tensor]:
-        buffer = self._buffers.setdefault(purpose, FusedBuffer())
+        buffer, tensors = self._buffers.setdefault(purpose, FusedBuffer()), [*map(as_real, tensors)]
         flat = buffer.pack(tensors, symmetric)
         yield flat
         buffer.unpack(tensors, symmetric)

@@ -8,14 +8,14 @@ from torch import Tensor
 
 from .. import _torch
 from ._communicator import Communicator
+from ._packing import as_real
 
 _TOLERANCE = 1e-4  # Of a parameter's norm: unlike processors may round differently.
 
 
 def _fingerprints(tensors: Sequence[Tensor]) -> Tensor:
     """Return each tensor's norm and sum, as ``[tensors, 2]``."""
-    wide = (t.detach().to(torch.promote_types(t.dtype, torch.float32)) for t in tensors)
-    wide = (torch.view_as_real(t.resolve_conj()) if t.is_complex() else t for t in wide)
+    wide = (as_real(t.detach().to(torch.promote_types(t.dtype, torch.float32))) for t in tensors)
     return torch.stack([torch.stack([t.norm(), t.sum()]).to(tensors[0].device) for t in wide])
 
 

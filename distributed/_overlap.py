@@ -16,6 +16,7 @@ from torch import Tensor
 
 from .. import _torch
 from ._flights import Flight
+from ._packing import as_real
 
 _BUCKET = 2**18  # Elements, at least.
 _STEPS_FOR_A_MISS = 20  # Wrong guesses may add this part to the traffic.
@@ -33,12 +34,12 @@ def cut(parameters: Sequence[Tensor]) -> list[list[Tensor]]:
 
 class _Bucket:
     def __init__(self, parameters: list[Tensor]) -> None:
-        self.parameters, sizes = parameters, [p.numel() for p in parameters]
-        wide = any(p.dtype == torch.float64 for p in parameters)
+        self.parameters, reals = parameters, [as_real(p.detach()) for p in parameters]
+        sizes, wide = [p.numel() for p in reals], any(p.dtype == torch.float64 for p in reals)
         dtype = torch.float64 if wide else torch.float32
-        self.vectors = [parameters[0].new_empty(sum(sizes), dtype=dtype) for _ in range(2)]
+        self.vectors = [reals[0].new_empty(sum(sizes), dtype=dtype) for _ in range(2)]
         self.sent, self.summed = (
-            [part.view(p.shape) for part, p in zip(flat.split(sizes), parameters, strict=True)]
+            [part.view(p.shape) for part, p in zip(flat.split(sizes), reals, strict=True)]
             for flat in self.vectors
         )
 
@@ -75,8 +76,8 @@ class Overlap:
             if any(self._passes[p] != self._expected[p] for p in bucket.parameters):
                 break
             for p, sent in zip(bucket.parameters, bucket.sent, strict=True):
-                fits = p.grad is not None and p.grad.shape == sent.shape
-                sent.copy_(p.grad.detach().to_dense() if fits else 0)  # type: ignore[union-attr]
+                grad = None if p.grad is None else as_real(p.grad.detach().to_dense())
+                sent.copy_(grad if grad is not None and grad.shape == sent.shape else 0)
                 if self._weight != 1:
                     sent.mul_(self._weight)
             self._flight.add(*bucket.vectors)

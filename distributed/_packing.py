@@ -7,6 +7,11 @@ import torch
 from torch import Tensor
 
 
+def as_real(tensor: Tensor) -> Tensor:
+    """Return a complex tensor as pairs of reals, and any other as it is."""
+    return torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
+
+
 class FusedBuffer:
     """A vector of the widest type among its tensors, at least float32, that only ever grows."""
 

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from ._communicator import Communicator
 from ._mpi import MPICommunicator
+from ._packing import as_real
 
 IN_GROUPS = " in its groups"
 
@@ -69,8 +70,8 @@ def average_gradients(
     phase = step % 251  # Small enough for an exact sum in float32.
     header = [phase, weight, *(float(weight > 0 and p.grad is not None) for p in trained)]
     grads = [_weighted(parameter, weight) for parameter in trained]
-    totals = torch.tensor(header, dtype=grads[0].dtype, device="cpu")
-    group.sum_gradients(dict(zip(trained, grads, strict=True)), weight, totals)
+    totals = torch.tensor(header, dtype=grads[0].dtype.to_real(), device="cpu")
+    group.sum_gradients(dict(zip(trained, map(as_real, grads), strict=True)), weight, totals)
     phases, total, *present = totals.tolist()
     if phases != phase * group.size:
         raise RuntimeError("the ranks are at different steps: load a checkpoint on every rank")
@@ -83,5 +84,5 @@ def _weighted(parameter: Tensor, weight: float) -> Tensor:
     dtype = torch.promote_types(parameter.dtype, torch.float32)
     if parameter.grad is None or weight == 0:
         return torch.zeros_like(parameter, dtype=dtype)
-    grad = parameter.grad.to_dense().to(dtype)
+    grad = parameter.grad.to_dense().to(dtype).resolve_conj()
     return grad if weight == 1 else grad.mul_(weight)

@@ -118,12 +118,6 @@ class Store:
     def synchronize(self, groups: Groups) -> None:
         """Compare the ranks' plans and settings, and under MPI share new weights. Collective."""
         engine = self._engine
-        is_mpi = engine.group.size > 1 and engine.group.owns_gradients
-        if is_mpi and any(parameter.is_complex() for parameter in engine.plan.parameters):
-            raise TypeError(
-                "MPI does not average complex parameters: store them as real pairs, or use "
-                "DistributedDataParallel"
-            )
         values = {field.name: getattr(engine.recipe, field.name) for field in fields(Recipe)}
         opaque = {n for n, value in values.items() if callable(value) and type(value) is not Ramp}
         lines = [f"{n}={'a function' if n in opaque else value}" for n, value in values.items()]

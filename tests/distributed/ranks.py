@@ -15,6 +15,7 @@ import time
 import warnings
 from collections import Counter
 from contextlib import contextmanager, nullcontext
+from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 from unittest.mock import patch
@@ -146,6 +147,20 @@ def a_layer_that_one_rank_uses():
     model, optimizer = build(Branched, unused=True, recipe="natural", weight_decay=0.1)
     loops.run(model, optimizer, STEPS, lambda m, words: part(m, words, RANK).backward())
     assert_matches(model, alone(whole, Branched, recipe="natural", weight_decay=0.1))
+
+
+def a_head_on_one_rank_only():
+    """Where the branch follows it, the layer called ``head`` is a hidden one."""
+
+    def halves(model, words, deep, own=range(SIZE)):
+        shards = words.chunk(SIZE)
+        (sum(loss_of(model(shards[i], i == deep), shards[i]) for i in own) / len(own)).backward()
+
+    for deep in (0, SIZE - 1):  # One process comes to its calls in either order.
+        both = partial(halves, deep=deep)
+        model, optimizer = build(Branched, unused=True)
+        loops.run(model, optimizer, STEPS[:4], partial(both, own=[RANK]))
+        assert_matches(model, alone(both, Branched, STEPS[:4]))
 
 
 def nan_on_one_rank():
@@ -652,9 +667,18 @@ def curvature_from_the_gradient():
     model, optimizer = build(Placed)
     assert_matches(loops.run(model, optimizer, STEPS, shard), alone(kind=Placed))
     assert "places" in optimizer.factors()
-    if BACKEND == "mpi":
-        with pytest.raises(TypeError, match="complex parameters"):
-            KFAC(loops.complex_model().to(DEVICE), comm=COMM)
+
+
+def complex_parameters():
+    expected = loops.complex_model().to(DEVICE)
+    loops.run(expected, KFAC(expected, comm=MPI.COMM_SELF), STEPS[:4])
+    for bucket in (10**9, 30):  # One blocking sum, and sums that begin during backward.
+        with patch.object(_overlap, "_BUCKET", bucket):
+            model = loops.complex_model().to(DEVICE)
+            model.gru.poles.data += RANK
+            optimizer = KFAC(model, comm=COMM)
+            assert_matches(loops.run(model, optimizer, STEPS[:4], shard), expected)
+    assert DEVICE != "cpu" or optimizer._engine.group._overlap.misses == 0
 
 
 def blocks_that_only_some_ranks_find():
