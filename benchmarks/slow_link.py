@@ -108,7 +108,7 @@ def model_check(gigabits: float, comm: Any, show: Any) -> None:
         costs = measure_ranks(one, builds, conditions)
         real = measure(two, [(build, conditions) for build in builds])
         for name, cost, own in zip(("AdamW", "K-FAC"), costs, real, strict=True):
-            model = cost.seconds(200, 2, gigabits, 5e-6)
+            model = cost.on_link(200, 2, gigabits, 5e-6)
             show(f"{name}, {hidden} units: the model says {model:.2f} s, the run {own(200):.2f} s")
 
 

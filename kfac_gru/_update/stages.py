@@ -125,7 +125,7 @@ def block_step(
 
     # Whatever holds an entry will undo its step.
     counted = moved.where(weight != state.previous, weight)
-    average(state.average, weight, counted, gradient.active * _share(state.row_visits))
+    average(state.average, weight, counted, gradient.active * mean_share(state.row_visits))
     state.previous.copy_(weight.where(gradient.active, state.previous))
     return moved
 
@@ -164,7 +164,7 @@ def clip(grad: Tensor, scales: Tensor | float, steps: Tensor, usual: Tensor) -> 
     # The very first has nothing to be clipped at. If the second shows it up, it is forgotten.
     steps.masked_fill_(moves & (steps == 1) & (ratio * square < usual), 0).add_(moves)
     kept = square.minimum(ratio * usual).where(usual > 0, square)
-    share = moves * _share(steps)
+    share = moves * mean_share(steps)
     _follow(usual, kept, share)
     clipped = grad * (kept / square).nan_to_num(0).sqrt()
     return Gradient(clipped, square, moves, grad.any(2, keepdim=True), share)
@@ -293,7 +293,7 @@ def weight_decay(
 def look_ahead(weight: Tensor, gap: Tensor, state: Memory, rate: Tensor) -> Tensor:
     """Return a part of the weights' mean step, which their lead over their average shows."""
     lead = (weight - state.average).where(state.average != 0, 0)
-    return c.LOOKAHEAD * _schedule(rate) * _share(state.row_visits) / gap * lead
+    return c.LOOKAHEAD * _schedule(rate) * mean_share(state.row_visits) / gap * lead
 
 
 def average(mean: Tensor, before: Tensor, after: Tensor, share: Tensor) -> None:
@@ -305,7 +305,7 @@ def _schedule(rate: Tensor) -> Tensor:
     return (rate / c.BASE_RATE).clamp(max=1)
 
 
-def _share(count: Tensor) -> Tensor:
+def mean_share(count: Tensor) -> Tensor:
     """Return the weight of the latest of ``count`` values in a running mean."""
     return (c.FORGETTING / (count + c.FORGETTING - 1)).clamp(1 / c.HORIZON, 1)
 

@@ -5,7 +5,8 @@ from typing import Any
 import torch
 from torch.optim import Optimizer
 
-from .. import _constants, _torch
+from .. import _torch
+from .._update.stages import mean_share
 
 
 class Averaging:
@@ -13,14 +14,14 @@ class Averaging:
 
     def __init__(self, optimizer: Optimizer) -> None:
         self._weights = [p.detach() for group in optimizer.param_groups for p in group["params"]]
-        self._means, self._steps = [*map(torch.clone, self._weights)], 0
+        self._means = [*map(torch.clone, self._weights)]
+        self._steps = torch.zeros((), dtype=torch.float64, device="cpu")
         optimizer.register_step_post_hook(self._follow)
 
     def _follow(self, *_: Any) -> None:
-        share = _constants.FORGETTING / (self._steps + _constants.FORGETTING)
+        share = mean_share(self._steps.add_(1)).item()
         for mean, weight in zip(self._means, self._weights, strict=True):
-            mean.lerp_(weight, max(share, 1 / _constants.HORIZON))
-        self._steps += 1
+            mean.lerp_(weight, share)
 
     def eval(self) -> None:
         """Exchange the weights with their means. A second call undoes that."""

@@ -4,7 +4,6 @@ import inspect
 import os
 import pkgutil
 import sys
-import traceback
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from collections.abc import Callable
 from dataclasses import replace
@@ -74,12 +73,21 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 def run(args: Namespace) -> int:
     """Run the command and return its exit status."""
-    ranks = Ranks()
+    ranks = Ranks("cpu", None)
     try:
-        ranks = Ranks(comm=_communicator())
+        ranks = Ranks("cpu", comm := _communicator())  # Any other exception now ends all ranks.
         if args.threads:
             torch.set_num_threads(args.threads)
-        result = _measure(ranks.on_all(lambda: _prepare(args)), args, ranks)
+        builders = ranks.on_all(lambda: _prepare(args))
+        shared = {name: getattr(args, name) for name in ("seeds", "schedule", "device", "out")}
+        shared |= {"optimizers": args.optimizers, "comm": comm, "progress": True}
+        result: Comparison | Sweep
+        if args.batches:
+            link = {"gigabits": args.link, "latency": args.latency * 1e-6}
+            result = sweep(builders, args.batches, **shared, **link)
+        else:
+            tasks = ranks.on_all(lambda: [build() for build in builders])
+            result = compare(tasks, tune_only=args.tune_only, **shared)
         ranks.on_first(lambda: _report(result, args))
     except (SetupError, OSError) as error:
         if ranks.rank == 0:
@@ -88,11 +96,6 @@ def run(args: Namespace) -> int:
     except KeyboardInterrupt:
         print("interrupted; the same command resumes", file=sys.stderr)
         return 130
-    except Exception:
-        if ranks.comm is not None:  # The other ranks would wait for this one forever.
-            traceback.print_exc()
-            ranks.comm.Abort(1)
-        raise
     return 0
 
 
@@ -104,18 +107,6 @@ def _communicator() -> Any:
     from mpi4py import MPI
 
     return MPI.COMM_WORLD if MPI.COMM_WORLD.Get_size() > 1 else None
-
-
-def _measure(
-    builders: list[Callable[..., Task]], args: Namespace, ranks: Ranks
-) -> Comparison | Sweep:
-    shared = {name: getattr(args, name) for name in ("seeds", "schedule", "device", "out")}
-    shared |= {"comm": ranks.comm, "progress": True}
-    if args.batches:
-        link = {"gigabits": args.link, "latency": args.latency * 1e-6}
-        return sweep(builders, args.batches, args.optimizers, **shared, **link)
-    tasks = ranks.on_all(lambda: [build() for build in builders])
-    return compare(tasks, args.optimizers, tune_only=args.tune_only, **shared)
 
 
 def _prepare(args: Namespace) -> list[Callable[..., Task]]:

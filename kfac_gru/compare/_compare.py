@@ -5,20 +5,19 @@ import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
+from itertools import product
 from typing import Any
 
 import torch
 from torch.optim import Optimizer
 
-from . import _setup
-from ._optimizers import REFERENCE, Entrant
+from ._optimizers import Entrant
 from ._outcomes import Outcome, Trial
 from ._results import Comparison
-from ._runner import Runner
-from ._search import MOST_RUNS, Point, best_point, earliest_hit, tune
+from ._runner import Runner, check_unique
+from ._search import MOST_RUNS, earliest_hit
 from ._task import Task
 from ._timing import measure
-from ._train import Conditions
 
 
 def compare(
@@ -58,48 +57,32 @@ def compare(
         rivals: A journal file of their own for the optimizers that are not a ``KFAC``.
     """
     tasks = [tasks] if isinstance(tasks, Task) else list(tasks)
-    entrants = _setup.field_of(optimizers, tuned, fixed, comm)
-    _setup.check_unique("task", [task.name for task in tasks])
-    _setup.check_counts(seeds=seeds, tuning_runs=tuning_runs)
-    runner = _setup.runner_for(schedule, clip, device, comm, out, rivals, progress)
-    outcomes = []
+    check_unique("task", [task.name for task in tasks])
+    options = seeds, schedule, device, comm, out, progress, clip, tuning_runs, rivals
+    runner, outcomes = Runner(optimizers, tuned, fixed, *options), list[Outcome]()
     for task in tasks:
-        field: list[tuple[Entrant, Outcome]] = []
-        for entrant in entrants:
-            known = (field and field[0][1].point) or Point(task.rate, task.weight_decay)
-            field.append((entrant, _tune(runner, task, entrant, known, tuning_runs)))
+        field: dict[Entrant, Outcome] = {}
+        for entrant in runner.entrants:
+            grid = runner.tune(task, entrant, field[runner.entrants[0]].point if field else None)
+            field[entrant] = Outcome(task.name, entrant.name, grid)
         if not tune_only:
-            for seed in range(seeds):
-                _search(runner, task, field, seed)
-            _time(runner.conditions, task, field)
-        outcomes += [outcome for _, outcome in field]
+            _measure(runner, task, field)
+        outcomes += field.values()
     return Comparison(runner.settings, outcomes)
 
 
-def _tune(runner: Runner, task: Task, entrant: Entrant, known: Point, most: int) -> Outcome:
-    if entrant.first is None:
-        return Outcome(task.name, entrant.name, None, {})
-    run = partial(runner.run, task, entrant, seed=0, steps=task.steps)
-    grid = tune(run, entrant.first(known), most)
-    return Outcome(task.name, entrant.name, best_point(grid), grid)
-
-
-def _search(runner: Runner, task: Task, field: list[tuple[Entrant, Outcome]], seed: int) -> None:
-    """Add one seed's trial to each outcome. The reference is first in `field`."""
-    target, fitted = math.inf, runner.conditions.schedule == "linear"
-    for entrant, outcome in field:
+def _measure(runner: Runner, task: Task, field: dict[Entrant, Outcome]) -> None:
+    """Give each outcome its trials and its cost. The reference is first in `field`."""
+    conditions, reference = runner.conditions, next(iter(field.values()))
+    fitted = conditions.schedule == "linear"
+    for seed, (entrant, outcome) in product(range(runner.seeds), field.items()):
         run = partial(runner.run, task, entrant, outcome.point, seed)
         full = run(task.steps)
-        if entrant.name == REFERENCE:
-            target = full.best
+        target = full.best if outcome is reference else reference.trials[seed].target
         hit = earliest_hit(run, task.steps, target, fitted) if math.isfinite(target) else None
         outcome.trials.append(Trial(seed, target, full, hit))
-
-
-def _time(conditions: Conditions, task: Task, field: list[tuple[Entrant, Outcome]]) -> None:
-    """Give each outcome its cost, and the reference also its cost on the stock layers."""
-    runs = [(entrant.at(outcome.point), conditions) for entrant, outcome in field]
+    runs = [(entrant.at(outcome.point), conditions) for entrant, outcome in field.items()]
     runs.append((runs[0][0], replace(conditions, kernels=False)))
-    *costs, field[0][1].stock_cost = conditions.ranks.share(measure(task, runs))
-    for (_, outcome), cost in zip(field, costs, strict=True):
+    *costs, reference.stock_cost = runner.ranks.share(measure(task, runs))
+    for outcome, cost in zip(field.values(), costs, strict=True):
         outcome.cost = cost

@@ -1,6 +1,7 @@
 """The models of the built-in tasks, all of stock layers."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -17,33 +18,9 @@ class Shape:
     hidden: int
     layers: int
 
-    def build(self, inputs: int, bidirectional: bool = False) -> nn.Module:
-        layer: nn.Module = CELLS[self.cell](
-            inputs, self.hidden, self.layers, batch_first=True, bidirectional=bidirectional
-        )
-        return layer
-
 
 class EveryStep(nn.Module):
     """Predicts from each step's state. With `symbols`, the input is indices to embed."""
-
-    def __init__(
-        self, shape: Shape, inputs: int, outputs: int, *, symbols: int = 0, dropout: float = 0.0
-    ) -> None:
-        super().__init__()
-        self.embedding = nn.Embedding(symbols, inputs) if symbols else nn.Identity()
-        self.rnn = shape.build(inputs)
-        self.dropout = nn.Dropout(dropout)
-        self.head = nn.Linear(shape.hidden, outputs)
-
-    def forward(self, x: Tensor) -> Tensor:
-        states, _ = self.rnn(self.embedding(x))
-        outputs: Tensor = self.head(self.dropout(states))
-        return outputs
-
-
-class LastState(nn.Module):
-    """Predicts from the top layer's final state in each direction."""
 
     def __init__(
         self,
@@ -51,18 +28,28 @@ class LastState(nn.Module):
         inputs: int,
         outputs: int,
         *,
+        symbols: int = 0,
         bidirectional: bool = False,
         dropout: float = 0.0,
     ) -> None:
         super().__init__()
-        self.directions = 2 if bidirectional else 1
-        self.rnn = shape.build(inputs, bidirectional)
+        self.embedding = nn.Embedding(symbols, inputs) if symbols else nn.Identity()
+        self.rnn = CELLS[shape.cell](
+            inputs, shape.hidden, shape.layers, batch_first=True, bidirectional=bidirectional
+        )
         self.dropout = nn.Dropout(dropout)
-        self.head = nn.Linear(self.directions * shape.hidden, outputs)
+        self.head = nn.Linear((1 + bidirectional) * shape.hidden, outputs)
 
-    def forward(self, x: Tensor | PackedSequence) -> Tensor:
-        _, state = self.rnn(x)
-        final = state[0] if isinstance(state, tuple) else state
-        features = torch.cat(final[-self.directions :].unbind(), dim=-1)
-        outputs: Tensor = self.head(self.dropout(features))
+    def features(self, outputs: Any, state: Any) -> Any:
         return outputs
+
+    def forward(self, x: Tensor | PackedSequence) -> Any:
+        return self.head(self.dropout(self.features(*self.rnn(self.embedding(x)))))
+
+
+class LastState(EveryStep):
+    """Predicts from the top layer's final state in each direction."""
+
+    def features(self, outputs: Any, state: Any) -> Tensor:
+        final = state[0] if isinstance(state, tuple) else state
+        return torch.cat(final[-1 - self.rnn.bidirectional :].unbind(), dim=-1)

@@ -20,7 +20,7 @@ FIRST_RATE = 0.01
 _VOCABULARY = 1000
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Entrant:
     """A named optimizer.
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from ._curve import Curve
 from ._optimizers import REFERENCE
-from ._search import Hit, Point, neighbours
+from ._search import Hit, Point, best_point, neighbours
 from ._timing import Cost
 
 Row = dict[str, Any]
@@ -31,11 +31,14 @@ class Outcome:
 
     task: str
     optimizer: str
-    point: Point | None
     grid: dict[Point, Curve]
     trials: list[Trial] = field(default_factory=list)
     cost: Cost = field(init=False)
     stock_cost: Cost = field(init=False)  # Only the reference is timed without the kernels.
+
+    @property
+    def point(self) -> Point | None:
+        return best_point(self.grid) if self.grid else None
 
 
 def summarize(outcomes: list[Outcome]) -> list[Row]:

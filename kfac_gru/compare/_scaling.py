@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ._search import Point
-from ._traffic import RankCost
+from ._timing import Cost
 
 
 class Stage(NamedTuple):
@@ -46,7 +46,7 @@ class Scaling:
     optimizer: str
     targets: list[float]
     stages: list[Stage]
-    cost: RankCost | None = None
+    cost: Cost | None = None
 
     @property
     def reached(self) -> list[Stage]:
@@ -75,4 +75,4 @@ class Scaling:
         if min(self.stages, key=lambda s: abs(math.log(s.batch / batch))) not in self.reached:
             return math.inf
         steps = math.ceil(fit.steps(batch))
-        return self.cost.seconds(steps, ranks, gigabits, latency)
+        return self.cost.on_link(steps, ranks, gigabits, latency)

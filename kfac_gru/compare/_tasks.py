@@ -1,29 +1,18 @@
-"""The built-in tasks.
+"""Load a built-in task by its name."""
 
-Each budget ends while tuned AdamW's validation loss is still falling.
-"""
-
-from collections.abc import Callable
 from dataclasses import replace
 from os import PathLike
 from pathlib import Path
 
 from torch import Generator
 
-from . import _per_sequence, _per_step
+from . import _built_in
 from ._errors import SetupError
 from ._files import SOURCES, digest, read_source
 from ._models import Shape
 from ._task import Task
 
 HIDDEN = {"text": 128, "chorales": 96, "etth1": 64, "vowels": 32, "adding": 48}
-_BUILDERS: dict[str, Callable[..., Task]] = {
-    "text": _per_step.text,
-    "chorales": _per_step.chorales,
-    "etth1": _per_sequence.etth1,
-    "vowels": _per_sequence.vowels,
-    "adding": _per_sequence.adding,
-}
 
 
 def load(
@@ -48,7 +37,7 @@ def load(
     else:
         folder = None if data is None else Path(data)
         contents = [read_source(s, folder) for key, s in SOURCES.items() if key.startswith(name)]
-    task = _BUILDERS[name](shape, *contents, **({} if batch is None else {"batch": batch}))
+    task: Task = getattr(_built_in, name)(shape, *contents, **({"batch": batch} if batch else {}))
     if batch is not None and (most := _first_batch_size(task)) < batch:
         raise SetupError(f"task {name} has {most} examples, too few for a batch of {batch}")
     version = f"{shape} {task.version} data={digest(''.join(contents))[:16]}"

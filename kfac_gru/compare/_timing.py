@@ -1,6 +1,7 @@
 """What steps cost, from runs that take short turns so that a drifting machine slows all alike."""
 
 import gc
+import math
 import time
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
@@ -15,10 +16,16 @@ _TURN, _WARM_UP_STEPS, _FEWEST_STEPS = 10, 20, 200
 
 @dataclass(frozen=True)
 class Cost:
-    """The seconds that a run had trained for after each number of `steps`, from zero on."""
+    """The seconds that a run had trained for after each number of `steps`, from zero on.
+
+    Attributes:
+        bytes, messages: The payload and the collectives of a mean step, if they were counted.
+    """
 
     steps: Sequence[int]
     seconds: Sequence[float]
+    bytes: float = 0
+    messages: float = 0
 
     def __call__(self, steps: int) -> float:
         """The seconds for a run's first `steps`.
@@ -29,6 +36,12 @@ class Cost:
         last, middle = self.steps[-1], (len(self.steps) - 1) // 2
         steady = (self.seconds[-1] - self.seconds[middle]) / (last - self.steps[middle])
         return float(np.interp(steps, self.steps, self.seconds)) + max(steps - last, 0) * steady
+
+    def on_link(self, steps: int, ranks: int, gigabits: float, latency: float) -> float:
+        """Add a sum by halving and doubling, with no overlap and no rank that lags."""
+        sending = 2 * (ranks - 1) / ranks * self.bytes * 8e-9 / gigabits
+        waiting = 2 * math.ceil(math.log2(ranks)) * self.messages * latency
+        return self(steps) + steps * (sending + waiting)
 
 
 def in_turns(

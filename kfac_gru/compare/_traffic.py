@@ -1,8 +1,7 @@
 """What one rank of a job computes and sends, measured with no second process."""
 
-import math
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -16,21 +15,6 @@ from kfac_gru.distributed._replicas import average_gradients
 from ._task import Task
 from ._timing import Cost, measure
 from ._train import Build, Conditions
-
-
-@dataclass(frozen=True)
-class RankCost:
-    """The seconds of computation, and the payload and the collectives of a mean step."""
-
-    compute: Cost
-    bytes: float
-    messages: float
-
-    def seconds(self, steps: int, ranks: int, gigabits: float, latency: float) -> float:
-        """Add a sum by halving and doubling, with no overlap and no rank that lags."""
-        sending = 2 * (ranks - 1) / ranks * self.bytes * 8e-9 / gigabits
-        waiting = 2 * math.ceil(math.log2(ranks)) * self.messages * latency
-        return self.compute(steps) + steps * (sending + waiting)
 
 
 class _Twins(Communicator):
@@ -65,16 +49,13 @@ class _Twins(Communicator):
         return optimizer
 
 
-def measure_ranks(task: Task, builds: Sequence[Build], conditions: Conditions) -> list[RankCost]:
+def measure_ranks(task: Task, builds: Sequence[Build], conditions: Conditions) -> list[Cost]:
     """Time each optimizer on one rank with whole batches, and count its traffic. Collective.
 
-    Each result's ``seconds(steps, ranks, gigabits, latency)`` is the model of :func:`sweep`.
+    Each result's ``on_link(steps, ranks, gigabits, latency)`` is the model of :func:`sweep`.
     """
-    alone, groups = replace(conditions, comm=None), []
-    field = []
-    for build in builds:
-        groups.append(_Twins())
-        field.append((partial(groups[-1].joined, build), alone))
+    alone, groups = replace(conditions, comm=None), [_Twins() for _ in builds]
+    field = [(partial(g.joined, build), alone) for g, build in zip(groups, builds, strict=True)]
     pairs = zip(measure(task, field), groups, strict=True)
-    costs = [RankCost(cost, g.bytes / g.steps, g.messages / g.steps) for cost, g in pairs]
+    costs = [replace(c, bytes=g.bytes / g.steps, messages=g.messages / g.steps) for c, g in pairs]
     return conditions.ranks.share(costs)

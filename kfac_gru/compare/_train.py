@@ -13,6 +13,7 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LambdaLR, ReduceLROnPlateau
 
 from kfac_gru import KFAC, fuse
+from kfac_gru.distributed._replicas import average_gradients
 
 from ._averaging import Averaging
 from ._batches import place, stream
@@ -48,7 +49,7 @@ class Conditions:
 
     @property
     def ranks(self) -> Ranks:
-        return Ranks(torch.device(self.device), self.comm)
+        return Ranks(self.device, self.comm)
 
 
 def rate_factor(step: int, steps: int) -> float:
@@ -66,14 +67,13 @@ class Run:
         self._task, self._conditions, self._seed = task, conditions, seed
         self._ranks = conditions.ranks  # With buffers of its own.
         torch.manual_seed(seed)
-        self._model = task.model().to(conditions.ranks.device).train()
+        self._model = task.model().to(conditions.device).train()
         if conditions.kernels:
             fuse(self._model)
         self._parameters = list(self._model.parameters())
         self._optimizer = build(self._model)
-        self._averaging: Any = self._optimizer if hasattr(self._optimizer, "eval") else None
-        if conditions.schedule == "averaged" and self._averaging is None:
-            self._averaging = Averaging(self._optimizer)
+        lacks_mean = conditions.schedule == "averaged" and not hasattr(self._optimizer, "eval")
+        self._averaging: Any = Averaging(self._optimizer) if lacks_mean else self._optimizer
         self._batches = stream(task, seed)
         self._linear = self._plateau = None
         if conditions.schedule == "linear":
@@ -100,7 +100,8 @@ class Run:
             losses: list[torch.Tensor] = []
             yield partial(self._updates, chunk, losses)
             self.step += len(chunk)
-            self.diverged = ranks.any(not torch.stack(losses).isfinite().all())
+            is_finite = bool(torch.stack(losses).isfinite().all())
+            self.diverged = not all(ranks.group.gather_objects(is_finite))
 
     def validate(self, averaged: bool = False) -> float:
         """The validation loss, which the plateau schedule also reads."""
@@ -134,8 +135,8 @@ class Run:
         loss.backward()
         if isinstance(self._optimizer, KFAC):
             self._optimizer.average_gradients()
-        else:
-            self._ranks.average_gradients(self._parameters)
+        elif self._ranks.size > 1:  # With the very code that K-FAC uses.
+            average_gradients(self._ranks.group, self._parameters, weight=1.0, step=0)
         if self._conditions.clip is not None:
             nn.utils.clip_grad_norm_(self._parameters, self._conditions.clip)
         self._optimizer.step()

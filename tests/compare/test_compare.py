@@ -103,7 +103,7 @@ def test_changed_task_or_recipe_is_run_again(tmp_path, runs):
 def outcome(task, optimizer, hits):
     full = Curve([100], [1.0])
     trials = [Trial(i, 1.0, full, n and Hit(n, 100, full)) for i, n in enumerate(hits)]
-    result = Outcome(task, optimizer, None, {}, trials)
+    result = Outcome(task, optimizer, {}, trials)
     result.cost, result.stock_cost = Cost([0, 100], [0, 2.0]), Cost([0, 100], [0, 4.0])
     return result
 

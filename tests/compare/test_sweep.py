@@ -14,7 +14,7 @@ from kfac_gru.compare._curve import Curve
 from kfac_gru.compare._scaling import Scaling, Stage
 from kfac_gru.compare._search import Point, shortest_run
 from kfac_gru.compare._timing import Cost
-from kfac_gru.compare._traffic import RankCost, measure_ranks
+from kfac_gru.compare._traffic import measure_ranks
 from kfac_gru.compare._train import Conditions
 
 from .toy import regression, sgd
@@ -48,7 +48,7 @@ def test_the_search_goes_down_from_a_run_that_overfits():
 
 
 def test_no_time_is_modelled_near_a_batch_that_missed():
-    own = replace(scaling({8: 400, 32: 110, 128: None}), cost=RankCost(Cost([0, 9], [0, 1]), 1, 1))
+    own = replace(scaling({8: 400, 32: 110, 128: None}), cost=Cost([0, 9], [0, 1], 1, 1))
     assert [math.isfinite(own.seconds(n, 1, 0)) for n in (1, 4, 16, 64)] == [
         True,
         True,
@@ -70,9 +70,9 @@ def test_the_critical_batch_is_where_steps_and_examples_are_twice_their_least():
 
 
 def test_the_model_of_a_link():
-    cost = RankCost(Cost([0, 10, 20], [0, 1, 2]), bytes=125e6, messages=2)
-    assert cost.seconds(20, 1, 1, 0.01) == pytest.approx(2)
-    assert cost.seconds(20, 4, 10, 0.01) == pytest.approx(2 + 20 * (1.5 * 0.1 + 2 * 2 * 2 * 0.01))
+    cost = Cost([0, 10, 20], [0, 1, 2], bytes=125e6, messages=2)
+    assert cost.on_link(20, 1, 1, 0.01) == pytest.approx(2)
+    assert cost.on_link(20, 4, 10, 0.01) == pytest.approx(2 + 20 * (1.5 * 0.1 + 2 * 2 * 2 * 0.01))
 
 
 def test_the_traffic_is_the_gradient_and_for_kfac_its_factors_too():
