@@ -1,19 +1,42 @@
-"""Second moments of rows and of gradients: natively on the CPU, and elsewhere in plain torch."""
+"""Second moments of rows and of gradients, in native code or in plain torch."""
 
 import ctypes
 import math
 from array import array
 from collections.abc import Collection, Sequence
 from ctypes import c_double, c_int64
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from ._memory import address, require_backed
+from . import _tables
+from ._memory import address, is_strided, require_backed
 from ._records import record
 from .cpu import library
+from .cuda import launch
 
 _Rows = record("Rows")
+_MOST_CUDA_ROWS = 4096  # One warp walks down a column. More rows repay torch's many launches.
+
+
+class Rows(NamedTuple):
+    """The rows of one factor, and the contiguous sums that they go to.
+
+    Attributes:
+        parts: the rows ``[rows, k, width]``, cut along ``k``.
+        sums: of ``v vᵀ``, ``[k, n, n]``, or only its diagonals ``[k, n]``. If ``n`` is
+            ``width + 1``, each row ends in a one.
+        wild: a row this many times as long as the median one counts at the median's length.
+        absolute: those of ``|v|``, ``[k, n]``.
+        nonzero: the count of rows that are not all zero. It needs a single part, and no ``wild``.
+    """
+
+    parts: Sequence[Tensor]
+    sums: Tensor
+    wild: float | None = None
+    absolute: Tensor | None = None
+    nonzero: Tensor | None = None
 
 
 def flush_tiny(values: Tensor) -> Tensor:
@@ -21,41 +44,32 @@ def flush_tiny(values: Tensor) -> Tensor:
     return torch.nn.functional.hardshrink(values, math.sqrt(torch.finfo(values.dtype).tiny))
 
 
-def per_matrix(values: Tensor, stack: Tensor) -> Tensor:
-    """Shape ``values`` ``[k]`` to broadcast over ``stack``."""
-    return values.view(-1, *[1] * (stack.dim() - 1))
+def add(factors: Sequence[Rows], chosen: Tensor | None, weight: float, kernels: bool) -> None:
+    """Add ``weight`` times the moments of the ``chosen`` rows, or of all, to each factor's sums."""
+    like = factors[0].sums
+    device, count = like.device, factors[0].parts[0].shape[0]
+    native = kernels and count > 0 and _tables.is_native("moments", like, _trial)
+    native = native and (like.is_cpu or count <= _MOST_CUDA_ROWS)
+    fast: list[Rows] = []
+    slow: list[Rows] = []
+    for own in factors:
+        fits = native and all(is_strided(part, part.dtype, device) for part in own.parts)
+        (fast if fits else slow).append(own)
+    if fast:
+        _add_natively(fast, chosen, weight)
+    for own in slow:
+        _add_in_torch(own, chosen, weight)
 
 
-def add(
-    sums: Tensor,
-    parts: Sequence[Tensor],
-    chosen: Tensor | None,
-    weight: float,
-    wild: float | None,
-    kernels: bool,
-    absolute: Tensor | None = None,
-) -> None:
-    """Add ``weight · Σ v vᵀ`` to ``sums``, which are ``[k, n, n]`` or only diagonals ``[k, n]``.
-
-    Args:
-        parts: the rows ``[rows, k, width]``, cut along ``k``. If ``n`` is ``width + 1``, each row
-            ends in a one.
-        chosen: which rows to read, if not all.
-        wild: a row this many times as long as the median one counts at the median's length.
-        absolute: ``[k, n]``, to which ``weight · Σ |v|`` is added.
-    """
-    bias = sums.shape[1] - parts[0].shape[2]
-    if (
-        kernels
-        and library.serves(sums, [absolute], contiguous=True)
-        and library.serves(sums, parts)
-    ):
-        _add_natively(sums, absolute, parts, chosen, bias, weight, wild or 0)
-        return
+def _add_in_torch(factor: Rows, chosen: Tensor | None, weight: float) -> None:
+    parts, sums, wild, absolute, nonzero = factor
     require_backed(parts, "a layer's input or gradient")
     parts = [part if chosen is None else part[chosen] for part in parts]
-    rows = flush_tiny((torch.cat(parts, 1) if len(parts) > 1 else parts[0]).to(sums))
-    if bias:
+    rows = (torch.cat(parts, 1) if len(parts) > 1 else parts[0]).to(sums)
+    if nonzero is not None:
+        nonzero.add_(torch.linalg.vector_norm(rows, 1, (1, 2)).count_nonzero(), alpha=weight)
+    rows = flush_tiny(rows)
+    if sums.shape[1] > rows.shape[2]:
         rows = torch.nn.functional.pad(rows, (0, 1), value=1.0)
     if wild is not None:
         lengths = torch.linalg.vector_norm(rows, dim=2, keepdim=True)
@@ -71,66 +85,67 @@ def add(
         sums.add_(rows.square_().sum(0), alpha=weight)
 
 
-def _add_natively(
-    sums: Tensor,
-    absolute: Tensor | None,
-    parts: Sequence[Tensor],
-    chosen: Tensor | None,
-    bias: int,
-    weight: float,
-    wild: float,
-) -> None:
-    shapes = [part.shape for part in parts]
-    fit = {(len(parts[0]), sums.shape[1] - bias)} == {(rows, width) for rows, _, width in shapes}
-    if not fit or bias not in (0, 1) or sum(shape[1] for shape in shapes) != len(sums):
-        raise RuntimeError(f"rows of the shapes {shapes} do not fit a factor of {sums.shape}")
-    first = 0
-    for part, (rows, matrices, width) in zip(parts, shapes, strict=True):
-        part = part if part.stride(2) == 1 else part.contiguous()
-        described = _Rows(
-            data=address(part),
-            chosen=address(chosen),
-            sums=_row_address(sums, first),
-            absolute=_row_address(absolute, first),
-            count=rows if chosen is None else len(chosen),
-            matrices=matrices,
-            width=width,
-            down=part.stride(0),
-            across=part.stride(1),
-            bias=bias,
-            is_dense=sums.dim() == 3,
-            weight=weight,
-            wild=wild,
+def _add_natively(factors: Sequence[Rows], chosen: Tensor | None, weight: float) -> None:
+    """The CPU's kernel does it all. CUDA's leaves the products of dense factors to torch."""
+    like, records, in_use, products = factors[0].sums, [], [], []
+    on_cuda = launch.serves(like)
+    for parts, sums, wild, absolute, nonzero in factors:
+        (total, size, *dense), shapes = sums.shape, [part.shape for part in parts]
+        rows, _, width = shapes[0]
+        fit = size - width in (0, 1) and all(own[::2] == (rows, width) for own in shapes)
+        if not fit or sum(own[1] for own in shapes) != total:
+            raise RuntimeError(f"rows of the shapes {shapes} do not fit a factor of {sums.shape}")
+        count, first = rows if chosen is None else chosen.shape[0], 0
+        lengths = (
+            like.new_empty(total, count) if on_cuda and (wild or nonzero is not None) else None
         )
-        library.call("add_moments", sums.dtype, ctypes.byref(described))
-        first += matrices
+        columns = like.new_empty(total, size, count) if on_cuda and dense else None
+        products += [] if columns is None else [(sums, columns)]
+        for part, (_, matrices, _) in zip(parts, shapes, strict=True):
+            if part.dtype != like.dtype or part.stride(2) != 1:
+                part = like.new_empty(part.shape).copy_(part)
+            in_use += [part, lengths]
+            described = _Rows(
+                data=part.data_ptr(),
+                chosen=address(chosen),
+                sums=_row_address(sums, first),
+                absolute=_row_address(absolute, first),
+                nonzero=address(nonzero),
+                lengths=_row_address(lengths, first),
+                columns=_row_address(columns, first),
+                count=count,
+                matrices=matrices,
+                width=width,
+                down=part.stride(0),
+                across=part.stride(1),
+                bias=size - width,
+                is_dense=len(dense),
+                weight=weight,
+                wild=wild or 0,
+            )
+            records.append(described)
+            first += matrices
+    stages = ["kLengths"] * any(own.lengths for own in records) + ["kColumns"]
+    _tables.run("add_rows", stages, records, like)
+    for sums, columns in products:
+        sums.baddbmm_(columns, columns.mT, alpha=weight)
 
 
 def _row_address(stack: Tensor | None, row: int) -> int:
-    return 0 if stack is None else stack.data_ptr() + row * stack.stride(0) * stack.itemsize
+    return address(stack) + row * stack.stride(0) * stack.itemsize if stack is not None else 0
 
 
-def blend(
-    average: Tensor,
-    sums: Tensor,
-    rates: Tensor,
-    divisor: float,
-    levels: Tensor | None,
-    kernels: bool,
-) -> None:
-    """Move each matrix of ``average`` at its rate towards ``sums / (divisor · level)``.
-
-    What is not finite there counts as zero. ``sums`` may be overwritten.
-    """
-    arrays = average, sums, levels, rates
-    if kernels and library.serves(average, arrays, contiguous=True):
-        sizes = c_int64(len(sums)), c_int64(sums.numel() // len(sums))
-        library.call(
-            "blend", average.dtype, *map(library.pointer, arrays), c_double(divisor), *sizes
-        )
-    else:
-        sums.div_(divisor if levels is None else per_matrix(levels * divisor, sums))
-        average.lerp_(sums.nan_to_num_(0, 0, 0), per_matrix(rates, sums))
+def _trial(like: Tensor, native: bool) -> Tensor:
+    rows = torch.arange(40 * 2 * 35, device=like.device).sin().view(40, 2, 35).to(like.dtype)
+    rows[::3].zero_()
+    rows[1, 1] *= 100
+    sums = [like.new_zeros(shape) for shape in ((2, 36, 36), (2, 36), (2, 35), (1, 1))]
+    factors = [Rows([rows], sums[0], 3.0, sums[1]), Rows([rows], sums[2], None, None, sums[3])]
+    if native:
+        _add_natively(factors, None, 0.01)
+    for own in () if native else factors:
+        _add_in_torch(own, None, 0.01)
+    return torch.cat([own.flatten() for own in sums])
 
 
 def native_norm(tensors: Collection[Tensor]) -> float | None:

@@ -9,6 +9,9 @@ struct Rows {               // `[count, matrices, width]`, and the sums that the
   const long long* chosen;  // Null, or which rows to read.
   T* sums;                  // Of v vᵀ, or of its diagonal.
   T* absolute;              // Null, or the sums of |v|.
+  T* nonzero;               // Null, or the count of rows that are not zero in all matrices.
+  T* lengths;               // For CUDA: `[matrices, count]`, if `wild` or `nonzero` needs them.
+  T* columns;               // For CUDA: null, or `[matrices, width + bias, count]` to multiply.
   long long count;
   long long matrices;
   long long width;
@@ -19,6 +22,25 @@ struct Rows {               // `[count, matrices, width]`, and the sums that the
   double weight;
   double wild;              // With zero, no row is an outlier.
 };
+
+template <class T>
+struct Fold {  // A stack of sums, and their running averages. `_averages.py` explains the fields.
+  const T* sums;
+  T* traces;
+  T* average;
+  bool* seen;
+  bool* also_seen;
+  long long matrices;
+  long long size;
+  long long is_dense;
+  long long trace_stride;  // Zero if all matrices go by one trace.
+  long long is_relative;
+  double divisor;
+  double limit;
+  double decay;
+};
+
+enum Statistic { kLengths, kColumns, kTraces, kForget, kBlend, kMarkSeen };
 
 struct Constants {  // `_constants.py` explains each.
   double FORGETTING;

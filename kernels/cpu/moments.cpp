@@ -1,25 +1,32 @@
 // Second moments: a factor's sums, their running average, and the norm of the gradients.
-// `_moments.py` has the twins.
+// `_moments.py` and `_averages.py` have the twins.
 #include <algorithm>
 #include <limits>
 #include <numeric>
 #include <vector>
 
-#include "../records.h"
 #include "product.h"
 
 namespace {
 
+#define FUNCTION INLINE
+#define EACH(i, n) for (Index i = 0; i < (n); i++)
+#define LEADER true
+#include "../fold.h"
+
 constexpr Index kChunk = 128;  // Rows that are copied and multiplied at once.
+
+template <class T>
+INLINE const T* row_of(const Rows<T>& rows, Index matrix, Index i) {
+  return rows.data + matrix * rows.across + (rows.chosen ? rows.chosen[i] : i) * rows.down;
+}
 
 // One matrix's rows as its factor sees them.
 template <class T>
 class Source {
   const Rows<T>& rows_;
-  const T* const data_;
+  const Index matrix_;
   std::vector<T> scales_;
-
-  const T* row(Index i) const { return data_ + (rows_.chosen ? rows_.chosen[i] : i) * rows_.down; }
 
   T length(Index i) const {
     Vector<T> sum{};
@@ -31,15 +38,13 @@ class Source {
   }
 
   INLINE Vector<T> flushed(Index i, Index j) const {
-    const Vector<T> values = load(row(i) + j, rows_.width - j);
+    const Vector<T> values = load(row_of(rows_, matrix_, i) + j, rows_.width - j);
     return absolute(values) <= std::sqrt(std::numeric_limits<T>::min()) ? Vector<T>{} : values;
   }
 
  public:
   Source(const Rows<T>& rows, Index matrix)
-      : rows_(rows),
-        data_(rows.data + matrix * rows.across),
-        scales_(rows.count, T(std::sqrt(rows.weight))) {
+      : rows_(rows), matrix_(matrix), scales_(rows.count, T(std::sqrt(rows.weight))) {
     if (!rows.wild) return;
     std::vector<T> lengths(rows.count), positive;
     for (Index i = 0; i < rows.count; i++)
@@ -102,35 +107,53 @@ void add_absolute(const Rows<T>& rows, const Source<T>& source, T* sums) {
 }
 
 template <class T>
-void add(const Threads& threads, const void* record) {
-  const Rows<T>& rows = *static_cast<const Rows<T>*>(record);
-  const Index size = rows.width + rows.bias, values = rows.is_dense ? size * size : size;
+bool is_zero(const Rows<T>& rows, Index i) {
   for (Index matrix = 0; matrix < rows.matrices; matrix++) {
-    const Source<T> source(rows, matrix);
-    T* const sums = rows.sums + matrix * values;
-    (rows.is_dense ? add_dense<T> : add_diagonal<T>)(threads, rows, source, sums);
-    if (rows.absolute) add_absolute(rows, source, rows.absolute + matrix * size);
+    const T* const row = row_of(rows, matrix, i);
+    if (std::any_of(row, row + rows.width, [](T value) { return value != 0; })) return false;
+  }
+  return true;
+}
+
+template <class T>
+void add(const Threads& threads, const void* table, Index count) {
+  for (const Rows<T>* rows = static_cast<const Rows<T>*>(table); count--; rows++) {
+    const Index size = rows->width + rows->bias, values = rows->is_dense ? size * size : size;
+    for (Index matrix = 0; matrix < rows->matrices; matrix++) {
+      const Source<T> source(*rows, matrix);
+      T* const sums = rows->sums + matrix * values;
+      (rows->is_dense ? add_dense<T> : add_diagonal<T>)(threads, *rows, source, sums);
+      if (rows->absolute) add_absolute(*rows, source, rows->absolute + matrix * size);
+    }
+    Index used = 0;
+    for (Index i = 0; rows->nonzero && i < rows->count; i++) used += !is_zero(*rows, i);
+    if (used) *rows->nonzero += T(rows->weight * used);
   }
 }
 
 template <class T>
-void blend(const Threads& threads, void* averages, const void* sums, const void* levels,
-           const void* rates, double divisor, Index matrices, Index values) {
-  const Index tasks = threads.tasks(matrices, 4 * matrices * values);
-  parallel(threads, tasks, [&](Index task) {
-    for (Index k = matrices * task / tasks; k < matrices * (task + 1) / tasks; k++) {
-      T* const average = static_cast<T*>(averages) + k * values;
-      const T* const sum = static_cast<const T*>(sums) + k * values;
-      const T rate = static_cast<const T*>(rates)[k];
-      const T by = T(divisor) * (levels ? static_cast<const T*>(levels)[k] : 1);
-      for (Index j = 0; rate > 0 && j < values; j += kLanes<T>) {
-        const Vector<T> estimate = stream(sum + j, values - j) / by;
-        const Vector<T> old = stream(average + j, values - j);
-        const auto is_finite = absolute(estimate) <= std::numeric_limits<T>::max();
-        store(average + j, (1 - rate) * old + rate * (is_finite ? estimate : Vector<T>{}), values - j);
-      }
-    }
-  });
+void traces(const void* table, Index count) {
+  for (const Fold<T>* fold = static_cast<const Fold<T>*>(table); count--; fold++)
+    EACH(k, fold->matrices) fold->traces[k] = trace_of(*fold, fold->sums, k);
+}
+
+template <class T>
+void blend(const Threads& threads, const void* table, Index count, const void* live) {
+  if (live && *static_cast<const T*>(live) == 0) return;
+  const Fold<T>* const folds = static_cast<const Fold<T>*>(table);
+  EACH(place, count) EACH(k, folds[place].matrices) forget_if_wild(folds[place], k);
+  EACH(place, count) {
+    const Fold<T>& fold = folds[place];
+    const Index values = values_of(fold);
+    parallel(threads.sharing(fold.matrices, 4 * fold.matrices * values), fold.matrices, [&](Index k) {
+      const Blend<T> blended(fold, k);
+      if (!(blended.rate > 0)) return;
+      T* const average = fold.average + k * values;
+      const T* const sums = fold.sums + k * values;
+      _Pragma("omp simd") for (Index j = 0; j < values; j++) average[j] = blended(average[j], sums[j]);
+      fold.seen[k] = true;
+    });
+  }
 }
 
 template <class T>
@@ -159,20 +182,25 @@ double norm(const Threads& threads, const Index* arrays, Index count) {
 
 // Each function returns nonzero if memory ran out.
 
-// Adds the moments of a `Rows` to its sums.
-EXPORT int kfac_add_moments(const Threads* threads, int is_double, const void* rows) try {
-  (is_double ? add<double> : add<float>)(*threads, rows);
+// Adds the moments of each of `count` `Rows` to its sums.
+EXPORT int kfac_add_rows(const Threads* threads, int is_double, const void* table, Index count,
+                         const void*) try {
+  (is_double ? add<double> : add<float>)(*threads, table, count);
   return 0;
 } catch (const std::bad_alloc&) {
   return 1;
 }
 
-// Moves each average at its rate towards its sums over `divisor`, and over its level if it has one.
-EXPORT int kfac_blend(const Threads* threads, int is_double, void* averages, const void* sums,
-                      const void* levels, const void* rates, double divisor, Index matrices,
-                      Index values) {
-  (is_double ? blend<double> : blend<float>)(*threads, averages, sums, levels, rates, divisor,
-                                             matrices, values);
+// Stores the traces of each of `count` `Fold`.
+EXPORT int kfac_traces(const Threads*, int is_double, const void* table, Index count, const void*) {
+  (is_double ? traces<double> : traces<float>)(table, count);
+  return 0;
+}
+
+// Moves their averages, unless `live` points at a zero.
+EXPORT int kfac_blend(const Threads* threads, int is_double, const void* table, Index count,
+                      const void* live) {
+  (is_double ? blend<double> : blend<float>)(*threads, table, count, live);
   return 0;
 }
 

@@ -77,7 +77,7 @@ def source(name: str, dtype: torch.dtype) -> str:
     here, above = (resources.files(p) for p in (__package__, __package__.rpartition(".")[0]))
     files = [(here / file).read_text(encoding="utf-8") for file in ("scalar.cuh", f"{name}.cu")]
     text = "\n".join([f"#define SCALAR {str(dtype).removeprefix('torch.')}", *files])
-    for header in ("step.h", "records.h"):
+    for header in ("step.h", "fold.h", "records.h"):
         text = text.replace(f'#include "{header}"', (above / header).read_text(encoding="utf-8"))
     return text
 

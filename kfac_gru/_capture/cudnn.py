@@ -8,13 +8,14 @@ import torch
 from torch import Tensor
 
 from .. import _torch
+from .._curvature.site import CutRows
 from ..kernels._layer_stack import Stack
 from ..kernels._reserve import reserve_slots, unpack_reserve_space
 from .recorder import Recorder, plain_arithmetic
 from .recurrent import Direction, Rows
 from .sweep import Sweep
 
-_AFTER_BACKWARD = (2, 0, 1, 5)  # The slots of g_Wh, g_Wr, g_Wi and g_Rh.
+_AFTER_BACKWARD = slice(2, 3), slice(0, 2), slice(5, 6)  # The slots of g_Wh, g_Wr and g_Wi, g_Rh.
 _MOST_TRIALS = 8
 
 # Relative errors that rounding stays under, TF32's included. A wrong layout gives about 1.4.
@@ -22,11 +23,10 @@ _TOLERANCE = {torch.float64: 1e-6, torch.float32: 0.03, torch.float16: 0.1, torc
 
 
 class Equations(NamedTuple):
-    """The ways to a GRU's rows: from its sweep alone, with cuDNN's gates, or with its ``g``."""
+    """The ways to a GRU's rows: from its sweep alone, or with cuDNN's gates."""
 
     recompute: Callable[[Sweep], Rows]
     from_gates: Callable[..., Rows]
-    from_gradients: Callable[[Sweep, Tensor], Rows]
 
 
 class ReserveReader:
@@ -92,11 +92,10 @@ class ReserveReader:
 
     def _add(self, path: str, direction: Direction) -> None:
         """Add rows from the buffer once its layout is proven, and recomputed ones otherwise."""
-        sweep, key = direction.sweep(), self._key(path, direction)
-        layouts = self._recorder.layouts
-        rows = self._read(path, direction, sweep) if layouts.get(key, True) else None
+        key, layouts = self._key(path, direction), self._recorder.layouts
+        rows = self._read(path, direction) if layouts.get(key, True) else None
         if key not in layouts or rows is None:
-            recomputed = self._gru.recompute(sweep)
+            recomputed = self._gru.recompute(direction.sweep())
             # On the gates path, g never passes through the buffer's type.
             dtype = self._layout["dtype"]
             held_in = dtype if path == "gradients" else recomputed["g"].dtype
@@ -116,7 +115,7 @@ class ReserveReader:
                 rows, path = recomputed, "recompute"
         direction.site.add(rows, direction.total, path)
 
-    def _read(self, path: str, direction: Direction, sweep: Sweep) -> Rows | None:
+    def _read(self, path: str, direction: Direction) -> CutRows | None:
         assert self._reserve is not None
         select = direction.sample.rows
         try:
@@ -124,17 +123,18 @@ class ReserveReader:
         except ValueError:  # Too small a buffer.
             return None
         if path == "gradients":
-            slots = slots if select is None else slots[select]
-            return self._gru.from_gradients(
-                sweep, torch.stack([slots[:, s] for s in _AFTER_BACKWARD], 1)
-            )
+            rows = direction.inputs()
+            slots = (slots if select is None else slots[select]).to(rows["x"].dtype)
+            return {**rows, "g": tuple(slots[:, own] for own in _AFTER_BACKWARD)}
         gates = unpack_reserve_space(
             self._reserve, **self._layout, direction=direction.index, select=select
         )
-        return self._gru.from_gates(sweep, *gates)
+        return self._gru.from_gates(direction.sweep(), *gates)
 
 
-def _matches(rows: Rows, expected: Rows, dtype: torch.dtype, held_in: torch.dtype) -> bool | None:
+def _matches(
+    rows: CutRows, expected: Rows, dtype: torch.dtype, held_in: torch.dtype
+) -> bool | None:
     """Compare ``g`` row by row, which implies an equal ``Σ g aᵀ``; ``None`` if it cannot tell."""
     wanted = expected["g"].double()
     sizes = torch.linalg.vector_norm(wanted, dim=(0, 2))
@@ -142,5 +142,6 @@ def _matches(rows: Rows, expected: Rows, dtype: torch.dtype, held_in: torch.dtyp
     limits = torch.finfo(held_in)
     if not limits.tiny < wanted.abs().max() < limits.max / 16:
         return None
-    errors = torch.linalg.vector_norm(rows["g"] - wanted, dim=(0, 2))
+    found = own if isinstance(own := rows["g"], Tensor) else torch.cat(own, 1)
+    errors = torch.linalg.vector_norm(found - wanted, dim=(0, 2))
     return bool((errors <= _TOLERANCE[dtype] * (sizes + 0.01 * sizes.max())).all())

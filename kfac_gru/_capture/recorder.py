@@ -1,10 +1,11 @@
 """Which backward passes count, and which of their rows."""
 
+import math
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from enum import IntEnum
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any
 
 import numpy as np
@@ -13,6 +14,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from .. import _torch
+from .._curvature.host import send
 from .._curvature.site import Site
 from .._recipe import Recipe
 from ..kernels._memory import require_backed
@@ -79,12 +81,9 @@ def in_graph_capture() -> bool:
     return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
 
 
-def to_device(index: NDArray[np.int64], like: Tensor) -> Tensor:
-    """Send indices to the device of ``like``, without waiting for it where that is safe.
-
-    CUDA has read pageable memory by the time the call returns. Apple's MPS reads it later.
-    """
-    return torch.from_numpy(index).to(like.device, non_blocking=like.is_cuda)
+@lru_cache(8)  # Most layers of a model have the same rows.
+def _draw(step: int, call: int, count: int, wanted: int) -> NDArray[np.int64]:
+    return np.sort(np.random.default_rng((step, call)).choice(count, wanted, replace=False))
 
 
 class _Source(IntEnum):
@@ -272,10 +271,9 @@ class Recorder:
         """
         site.calls += 1
         limit = self.recipe.sample_rows
-        if limit is None or count <= (wanted := int(np.ceil(limit / rows_each))):
+        if limit is None or count <= (wanted := math.ceil(limit / rows_each)):
             return None
-        generator = np.random.default_rng((self.step, site.calls))
-        return np.sort(generator.choice(count, wanted, replace=False))
+        return _draw(self.step, site.calls, count, wanted)
 
     def sample(
         self, site: Site, a: Tensor, g: Tensor, rows_each: int = 1
@@ -285,5 +283,9 @@ class Recorder:
         chosen = self.choose(site, positions.numel(), rows_each)
         if chosen is None:
             return a.flatten(0, len(positions) - 1), g.flatten(0, -2), positions.numel()
-        places = tuple(to_device(part, g) for part in np.unravel_index(chosen, positions))
+        if a.is_contiguous() and g.is_contiguous():
+            index, flat = send(chosen, g), (own.flatten(0, len(positions) - 1) for own in (a, g))
+            a, g = (own.index_select(0, index) for own in flat)
+            return a, g, positions.numel()
+        places = send(np.stack(np.unravel_index(chosen, positions)), g).unbind()
         return a[places], g[places], positions.numel()

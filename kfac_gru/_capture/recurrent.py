@@ -36,12 +36,17 @@ class Kind(NamedTuple):
 
 @dataclass
 class Direction:
-    """One direction of one layer, in one backward pass. ``sweep`` builds its inputs on demand."""
+    """One direction of one layer, in one backward pass.
+
+    Attributes:
+        inputs, sweep: build on demand the rows ``x`` and ``h``, or all that recomputing takes.
+    """
 
     site: Site
     index: int
     total: int
     sample: Sample
+    inputs: Callable[[], Rows]
     sweep: Callable[[], Sweep]
 
 
@@ -146,20 +151,20 @@ class RecurrentCapture(Capture):
         for index, site in ((i, site) for i, own in enumerate(sites) for site in own):
             if (weight := self.recorder.trained_weight(site)) is not None:
                 sample = self._sample(site, sizes, weight)
-                build = partial(self._sweep, saved, grads, sample, index, reverse[index], weight)
-                read(Direction(site, index, total, sample, build))
+                given = saved, sample, index, reverse[index], real_type(weight.dtype)
+                builders = partial(_inputs, *given), partial(self._sweep, grads, *given)
+                read(Direction(site, index, total, sample, *builders))
 
     def _sweep(
         self,
-        saved: Tensors,
         grads: Tensors,
+        saved: Tensors,
         sample: Sample,
         index: int,
         reverse: bool,
-        like: Tensor,
+        dtype: torch.dtype,
     ) -> Sweep:
-        dtype = real_type(like.dtype)
-        x, y, *initial = (tensor for tensor in saved[: len(grads) + 1] if tensor is not None)
+        initial = [tensor for tensor in saved[2 : len(grads) + 1] if tensor is not None]
         first = len(grads) + 1 + index * len(Weights._fields)
         weights = [t if t is None else t.to(dtype) for t in saved[first:][: len(Weights._fields)]]
         named = Weights._make(weights)
@@ -168,10 +173,10 @@ class RecurrentCapture(Capture):
         width = initial[0].shape[2]
         own = slice(index * width, (index + 1) * width)
         states = [sample.of_states(state[index]).to(dtype) for state in initial]
-        h_prev = sample.previous(states[0], sample.of_rows(y[..., own]).to(dtype), reverse)
+        x, h_prev = (rows[:, 0] for rows in _inputs(saved, sample, index, reverse, dtype).values())
         dy, *finals = grads
         return Sweep(
-            x=sample.of_rows(x).to(dtype),
+            x=x,
             h_prev=h_prev,
             dy=torch.zeros_like(h_prev) if dy is None else sample.of_rows(dy[..., own]).to(dtype),
             initial=states,
@@ -186,3 +191,15 @@ class RecurrentCapture(Capture):
             reverse=reverse,
             through_time=self.recorder.recipe.through_time,
         )
+
+
+def _inputs(saved: Tensors, sample: Sample, index: int, reverse: bool, dtype: torch.dtype) -> Rows:
+    """Return the sample's inputs and previous states, from a layer's ``x``, ``y`` and ``h0``."""
+    x, y, h0 = (tensor for tensor in saved[:3] if tensor is not None)
+    h0, width = sample.of_states(h0[index]).to(dtype), h0.shape[2]
+    y = sample.of_rows(y[..., index * width : (index + 1) * width]).to(dtype)
+    if sample.batch_sizes[-1] < (batch := len(h0)):
+        h_prev = sample.previous(h0, y, reverse)
+    else:
+        h_prev = torch.cat([y[batch:], h0] if reverse else [h0, y[:-batch]])
+    return {"x": sample.of_rows(x).to(dtype).unsqueeze(1), "h": h_prev.unsqueeze(1)}

@@ -8,9 +8,9 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from .._curvature.host import send
 from ..kernels._cell import Weights
 from ..kernels._gates import Steps, time_steps
-from .recorder import to_device
 
 
 @dataclass
@@ -50,8 +50,8 @@ class Sample:
         self.sequences = self.rows = None
         if chosen is not None:
             firsts = np.cumsum(sizes) - sizes
-            self.sequences = to_device(chosen, like)
-            self.rows = to_device((firsts[:, None] + chosen)[live], like)
+            self.sequences = send(chosen, like)
+            self.rows = send((firsts[:, None] + chosen)[live], like)
 
     def of_rows(self, values: Tensor) -> Tensor:
         """Pick from ``[steps, batch, width]`` or from packed ``[rows, width]``."""
@@ -69,4 +69,4 @@ class Sample:
         initial = np.arange(live.shape[1])
         place = np.where(live, live.cumsum().reshape(live.shape) - 1 + len(initial), initial)
         shifted = np.vstack([place[1:], initial] if reverse else [initial, place[:-1]])
-        return torch.cat([h0, y])[to_device(shifted[live], y)]
+        return torch.cat([h0, y])[send(shifted[live], y)]

@@ -1,17 +1,9 @@
 """A Kronecker factor: the sums of the current step, and their running average."""
 
-from collections.abc import Sequence
-
 import torch
 from torch import Tensor
 
-from ..kernels import _moments
-from ..kernels._memory import real_type
-
-
-def diagonal(factors: Tensor) -> Tensor:
-    """View the diagonals ``[k, n]`` of a stack that is dense ``[k, n, n]`` or already diagonal."""
-    return factors.diagonal(dim1=1, dim2=2) if factors.dim() == 3 else factors
+from ..kernels._averages import diagonal as diagonal
 
 
 class Factor:
@@ -71,27 +63,6 @@ class Factor:
         found = {"absolute": self.absolute, "nonzero": self.nonzero, "trace": self.trace}
         return {name: own for name, own in found.items() if own is not None}
 
-    def sums(self, like: Tensor) -> Tensor:
-        """Return ``square``, which starts at zero on the device of ``like``."""
-        if self.square is None:
-            self.square = like.new_zeros(self.shape, dtype=real_type(like.dtype))
-        return self.square
-
-    def add(
-        self, parts: Sequence[Tensor], chosen: Tensor | None, weight: float, like: Tensor
-    ) -> None:
-        """Add rows ``[n, count, width]``, cut along ``count``, or the indices of one-hot rows."""
-        square = self.sums(like)
-        if parts[0].is_floating_point():
-            absolute = None if self.absolute is None else self.absolute.sums(like)
-            _moments.add(square, parts, chosen, weight, self.wild, self.kernels, absolute)
-            if self.nonzero is not None:
-                sizes = torch.cat([torch.linalg.vector_norm(part, 1, 2) for part in parts], 1)
-                rows = (sizes if chosen is None else sizes[chosen]).sum(1)
-                self.nonzero.sums(like).add_(rows.count_nonzero(), alpha=weight)
-        else:
-            square[0].index_add_(0, parts[0], square.new_full(parts[0].shape, weight))
-
     def running(self, like: Tensor) -> tuple[Tensor, Tensor]:
         """Return ``average`` and ``seen``, which start at zero and follow ``like``."""
         if self.average is None or self.seen is None:
@@ -100,7 +71,3 @@ class Factor:
         elif (self.average.device, self.average.dtype) != (like.device, like.dtype):
             self.average, self.seen = self.average.to(like), self.seen.to(like.device)
         return self.average, self.seen
-
-    def clear(self) -> None:
-        """Drop the sums."""
-        self.square = None

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from .. import _constants
-from ..kernels._moments import per_matrix
+from ..kernels._averages import per_matrix
 from .factor import Factor, diagonal
 from .site import Site
 

@@ -4,13 +4,18 @@ import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from ..kernels._roots import native_roots
+from . import host
 from .factor import diagonal
 
 _EXTRA_DAMPING = (0.0, 1e-6, 1e-3)  # For the retries, as parts of the largest diagonal entry.
 _SUBSPACE_ROUNDS = 2
+#: On the host, each matrix's damping, and the trace that it has without that.
+Spectra = tuple[host.Array, host.Array]
 
 
 def inverse_roots(
@@ -22,20 +27,14 @@ def inverse_roots(
     A matrix that fails is tried again in float64, then with more damping. If that fails too, its
     result is not finite.
     """
-    if stack.dim() == 2:
-        return _steepened(stack.clamp_min(0) + damping.unsqueeze(1), knee).pow(-power)
-    if method == "auto":
-        # On a GPU, one round of eigendecompositions costs as much as many training steps.
-        products = stack.is_cuda and power in (0.25, 0.5, 0.75)
-        method = "cholesky" if power == 1 else "products" if products else "eigh"
-    roots = _attempt(stack, damping, power, method, knee)
-    for extra in _EXTRA_DAMPING:
+    roots = first_attempt(stack, damping, power, method, knee)
+    for extra in _EXTRA_DAMPING if stack.dim() == 3 else ():
         failed = ~roots.sum((1, 2)).isfinite()
         if not failed.any():
             break
         again = stack[failed].double()
         more = damping[failed] + extra * diagonal(again).amax(1)
-        roots[failed] = _attempt(again, more, power, method, knee).to(roots)
+        roots[failed] = first_attempt(again, more, power, method, knee).to(roots)
     return roots
 
 
@@ -53,7 +52,7 @@ def low_rank_roots(
     """
     size = stack.shape[1]
     start = torch.randn(size, rank, generator=torch.Generator().manual_seed(0), device="cpu")
-    basis = start.to(stack)
+    basis = host.send(start.double().numpy(), stack)
     try:
         with _full_precision():
             for _ in range(_SUBSPACE_ROUNDS):
@@ -96,9 +95,25 @@ def _full_precision() -> Iterator[None]:
             matmul.fp32_precision = "tf32"
 
 
-def _attempt(
-    stack: Tensor, damping: Tensor, power: float, method: str, knee: float | None
+def first_attempt(
+    stack: Tensor,
+    damping: Tensor,
+    power: float,
+    method: str,
+    knee: float | None,
+    spectra: Spectra | None = None,
+    kernels: bool = False,
 ) -> Tensor:
+    """Do as :func:`inverse_roots` does, but once. Given ``spectra``, products wait for no GPU."""
+    if stack.dim() == 2:
+        return _steepened(stack.clamp_min(0) + damping.unsqueeze(1), knee).pow(-power)
+    if method == "auto":
+        # On a GPU, one round of eigendecompositions costs as much as many training steps.
+        products = stack.is_cuda and power in (0.25, 0.5, 0.75)
+        method = "cholesky" if power == 1 else "products" if products else "eigh"
+    is_native = kernels and method == "eigh"
+    if is_native and (roots := native_roots(stack.contiguous(), damping, power, knee)) is not None:
+        return roots
     damped = stack.clone()
     diagonal(damped).add_(damping.unsqueeze(1))
     try:
@@ -106,16 +121,23 @@ def _attempt(
             if method == "eigh":
                 roots = _by_eigh(damped, damping, power, knee)
             else:
-                roots = _METHODS[method](damped, damping, power)
+                floors, traces = spectra or host.read([damping, diagonal(stack).sum(1)])
+                roots = _METHODS[method](damped, _least_share(floors, traces, stack), power)
                 if knee is not None:  # One root of the product would be far worse conditioned.
                     diagonal(damped.div_(knee)).add_(1)
-                    roots = roots @ _METHODS[method](damped, torch.ones_like(damping), power)
+                    share = _least_share(floors + knee, traces, stack)
+                    roots = roots @ _METHODS[method](damped, share, power)
     except torch.linalg.LinAlgError:  # type: ignore[attr-defined]
         return torch.full_like(stack, math.nan)
     return (roots + roots.mT).mul_(0.5).contiguous()
 
 
-def _by_cholesky(damped: Tensor, floor: Tensor, power: float) -> Tensor:
+def _least_share(floors: host.Array, traces: host.Array, stack: Tensor) -> float:
+    """Bound every eigenvalue from below, as a part of its damped matrix's Frobenius norm."""
+    return float(np.min(floors / (np.abs(traces) + floors * math.sqrt(stack.shape[1]))))
+
+
+def _by_cholesky(damped: Tensor, share: float, power: float) -> Tensor:
     lower, info = torch.linalg.cholesky_ex(damped)
     return torch.cholesky_inverse(lower.masked_fill_(info.view(-1, 1, 1) != 0, math.nan))
 
@@ -126,15 +148,15 @@ def _by_eigh(damped: Tensor, floor: Tensor, power: float, knee: float | None) ->
     return (vectors * scales.unsqueeze(1)) @ vectors.mT  # type: ignore[no-any-return]
 
 
-def _by_products(damped: Tensor, floor: Tensor, power: float) -> Tensor:
-    half, inverse_half = _square_roots(damped, floor)
+def _by_products(damped: Tensor, share: float, power: float) -> Tensor:
+    half, inverse_half = _square_roots(damped, share)
     if power in (0.5, 1):
         return inverse_half if power == 0.5 else inverse_half @ inverse_half
-    _, inverse_quarter = _square_roots(half, floor.sqrt())
+    _, inverse_quarter = _square_roots(half, math.sqrt(share) / half.shape[1] ** 0.25)
     return inverse_quarter if power == 0.25 else inverse_quarter @ inverse_half
 
 
-def _square_roots(matrices: Tensor, floor: Tensor) -> tuple[Tensor, Tensor]:
+def _square_roots(matrices: Tensor, share: float) -> tuple[Tensor, Tensor]:
     """Return ``F^½`` and ``F^-½`` by the coupled Newton–Schulz iteration, or NaN if it diverges.
 
     Each round maps the root ``s`` of an eigenvalue of ``Z Y`` to ``cs (3 − c²s²) / 2``. Given a
@@ -144,7 +166,7 @@ def _square_roots(matrices: Tensor, floor: Tensor) -> tuple[Tensor, Tensor]:
     identity = torch.eye(matrices.shape[1], dtype=norm.dtype, device=norm.device)
     y, z = matrices / norm, identity.expand_as(matrices)
     epsilon = torch.finfo(norm.dtype).eps
-    low = math.sqrt(max(epsilon**2, float((floor / norm.flatten()).min())))
+    low = math.sqrt(max(epsilon**2, share))
     while low < 1 - 4 * epsilon:
         c = min(math.sqrt(3 / (1 + low + low * low)), 1.6)  # Beyond 1.6, rounding flips signs.
         step = torch.baddbmm(identity, z, y, beta=1.5 * c, alpha=-0.5 * c**3)

@@ -1,11 +1,16 @@
 """Sites: the blocks that share their rows, and what a step has brought them so far."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Literal
 
 import torch
 from torch import Tensor
 
+from ..kernels import _moments
+from ..kernels._memory import real_type
 from .block import Block
 from .factor import Factor
 
@@ -57,10 +62,24 @@ class Site:
     _waiting_rows: int = 0
 
     @property
+    def source(self) -> Literal["rows", "gradient", None]:
+        """Where its factors come from, if it has any yet."""
+        return "gradient" if self.from_gradient else "rows" if self.load else None
+
+    @cached_property
     def moments(self) -> list[Factor]:
         """All that is summed and averaged: the factors, and their companions."""
         factors = self.factors.values()
         return [*factors, *(own for factor in factors for own in factor.companions.values())]
+
+    def sums(self) -> dict[Factor, Tensor]:
+        """Return the ``square`` of all moments. They start at zero, in one piece of memory."""
+        if new := [factor for factor in self.moments if factor.square is None]:
+            like, sizes = self.blocks[0].weight, [math.prod(factor.shape) for factor in new]
+            memory = like.new_zeros(sum(sizes), dtype=real_type(like.dtype))
+            for factor, own in zip(new, memory.split_with_sizes(sizes), strict=True):
+                factor.square = own.view(factor.shape)
+        return {factor: factor.square for factor in self.moments if factor.square is not None}
 
     def add(
         self, rows: CutRows, total: float, path: str, chosen: Tensor | None = None, cover: float = 1
@@ -93,8 +112,15 @@ class Site:
         self._waiting, self._waiting_rows = {}, 0
 
     def _sum(self, parts: _Parts, chosen: Tensor | None, weight: float) -> None:
+        sums, rows = self.sums(), []
         for factor, own in zip(self.factors.values(), parts, strict=True):
-            factor.add(own, chosen, weight, self.blocks[0].weight)
+            square = sums[factor]
+            if own[0].is_floating_point():
+                others = (None if f is None else sums[f] for f in (factor.absolute, factor.nonzero))
+                rows.append(_moments.Rows(own, square, factor.wild, *others))
+            else:  # The indices of one-hot rows.
+                square[0].index_add_(0, own[0], square.new_full(own[0].shape, weight))
+        _moments.add(rows, chosen, weight, factor.kernels)
 
     def take_factors_from(self, *, gradient: bool) -> None:
         """Choose the source of the factors. With another one they start anew."""
@@ -111,4 +137,4 @@ class Site:
         self.graphs.clear()
         self._waiting, self._waiting_rows = {}, 0
         for factor in self.moments:
-            factor.clear()
+            factor.square = None

@@ -1,9 +1,11 @@
 """Bring a layer's inputs to like sizes, so that no column's units decide the others' steps."""
 
+import numpy as np
 from torch import Tensor
 
 from .. import _constants
 from .factor import Factor, diagonal
+from .host import Array, Diagonals
 
 
 def input_scales(factor: Factor) -> Tensor:
@@ -22,6 +24,13 @@ def input_scales(factor: Factor) -> Tensor:
     return (wanted / sizes).clamp(max=_constants.MOST_INPUT_SCALE).where(sizes > 0, 1)
 
 
-def scaled(stack: Tensor, scales: Tensor) -> Tensor:
-    """Return the factors, dense or diagonal, of the scaled inputs."""
-    return stack * (scales.unsqueeze(1) * scales.unsqueeze(2) if stack.dim() == 3 else scales**2)
+def host_scales(factor: Factor, diagonals: Diagonals) -> Array:
+    """Return :func:`input_scales` on the host."""
+    assert factor.absolute is not None
+    squares, means = diagonals[factor], diagonals[factor.absolute]
+    sizes = np.divide(squares, means, out=np.zeros(means.shape), where=means > 0)
+    capped = np.minimum(sizes, 1)
+    largest = capped[:, : sizes.shape[1] - factor.bias].max(1, keepdims=True)
+    wanted = np.maximum(capped, largest / _constants.INPUT_BAND)
+    scales: Array = np.divide(wanted, sizes, out=np.ones(means.shape), where=sizes > 0)
+    return np.minimum(scales, _constants.MOST_INPUT_SCALE)

@@ -13,7 +13,8 @@ from torch.nn import functional
 from .._capture.base import Capture
 from .._capture.compiled import Tap, Traceable
 from .._capture.forms import LINEAR, Matrix, join
-from .._capture.recorder import Tensors, to_device
+from .._capture.recorder import Tensors
+from .._curvature.host import send
 from .._curvature.site import Site
 from .dense import read_linear
 
@@ -90,7 +91,7 @@ class AttentionCapture(Capture):
         like = next(g for g in grads if g is not None)
         total = max(map(len, inputs))
         chosen = self.recorder.choose(site, total)
-        index = to_device(np.arange(total) if chosen is None else chosen, like)
+        index = send(np.arange(total) if chosen is None else chosen, like)
         a = [x[index % len(x)] for x in inputs]
         g = [
             like.new_zeros(len(index), like.shape[-1])

@@ -16,11 +16,6 @@ from ..kernels._gates import SLOTS, Gates, gate_gradients, gru_gate_forward
 from ..kernels._layer_stack import Stack
 
 
-def _as_rows(sweep: Sweep, g: Tensor) -> Rows:
-    """Pair the four distinct gate gradients with the two distinct inputs."""
-    return {"x": sweep.x.unsqueeze(1), "h": sweep.h_prev.unsqueeze(1), "g": g}
-
-
 def _from_gates(sweep: Sweep, gates: Gates) -> Rows:
     g = gate_gradients(
         [*gates, sweep.h_prev, sweep.dy],
@@ -30,7 +25,8 @@ def _from_gates(sweep: Sweep, gates: Gates) -> Rows:
         sweep.reverse,
         sweep.through_time,
     )
-    return _as_rows(sweep, g)
+    # Four distinct gate gradients go with two distinct inputs.
+    return {"x": sweep.x.unsqueeze(1), "h": sweep.h_prev.unsqueeze(1), "g": g}
 
 
 def _recompute(sweep: Sweep) -> Rows:
@@ -76,5 +72,5 @@ class GRUCapture(StockCapture):
     def reserve_reader(
         self, stack: Stack, x: Tensor, y: Tensor
     ) -> Callable[[Direction], None] | None:
-        equations = Equations(_recompute, _from_cudnn_gates, _as_rows)
+        equations = Equations(_recompute, _from_cudnn_gates)
         return ReserveReader.attach(self.recorder, equations, stack, x, y)

@@ -10,6 +10,7 @@ from statistics import median
 import torch
 from torch import Tensor
 
+from .._curvature import host
 from .._curvature.block import Block
 from .._curvature.refresh import dampings, rooted_matrices
 from .._curvature.site import Site
@@ -68,10 +69,11 @@ def _of_factors(block: Block, site: Site, recipe: Recipe, step: int) -> _Numbers
         for measure, last in (("factor_age", site.folded_at), ("root_age", site.rooted_at))
         if last is not None
     }
-    for side, _, damping in dampings(site, block, recipe, step):
-        stack = rooted_matrices(side, recipe).cpu()
+    diagonals, _ = host.diagonals([site])
+    for side, _, damping in dampings(site, block, diagonals, recipe, step):
+        stack = rooted_matrices(side, diagonals, recipe)[0].cpu()
         values = torch.linalg.eigvalsh(stack) if stack.dim() == 3 else stack
-        values = values[list(side.index)].clamp(min=0) + damping.cpu().unsqueeze(1)
+        values = values[list(side.index)].clamp(min=0) + torch.from_numpy(damping).unsqueeze(1)
         name = "A_condition" if side is block.inputs else "G_condition"
         numbers[name] = values.amax(1) / values.amin(1)
     return numbers

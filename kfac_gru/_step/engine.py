@@ -56,7 +56,7 @@ class Engine:
         self.recorder = Recorder(recipe, capture, kernels)
         self.plan, self.ranks = Plan(scope, self.recorder.catalog), ranks
         self.watcher, self.guard, self.coverage = Watcher(), Guard(kernels), Coverage()
-        self.statistics, self.loss_terms = Statistics(ranks, scaler), loss_terms
+        self.statistics, self.loss_terms = Statistics(ranks, self.guard, scaler), loss_terms
         self.revision = 0
         self.graphs, self.late = Graphs(), False
         self.workspace: dict[str, Any] = {}
@@ -169,8 +169,7 @@ class Engine:
         terms = self.loss_terms(step) if callable(self.loss_terms) else self.loss_terms
         require_number("loss_terms", terms, above=True)
         read = self._with_gradients()
-        is_new = any(not site.load for site in read)  # These bring roots.
-        wait = wait or self._is_due(self.statistics.next_roots) or is_new
+        wait = wait or any(not site.load for site in read)  # First rows must not be masked.
         wait = wait or self.ranks.must_wait(has_statistics=bool(read))
         if self.group.owns_gradients:  # Under MPI the scaler may have seen this rank's alone.
             overflow = None
@@ -184,34 +183,36 @@ class Engine:
         """Update the factors and the roots, as far as they are due."""
         statistics, step, read = self.statistics, self.recorder.step, self._with_gradients()
         factors_due, roots_due = map(self._is_due, (statistics.next_factors, statistics.next_roots))
-        if not (read or factors_due or roots_due) or self.ranks.deserted():
-            statistics.fold_gradients(self.sites, self.recipe, step, checked)
-            return
+        is_busy = (read or factors_due or roots_due) and not self.ranks.deserted()
+        new = self._fold_rows(read, checked, factors_due) if is_busy else set()
+        statistics.fold_gradients(self.sites, self.recipe, step, checked, new)
+        if is_busy:
+            trained = [s for s in self.sites if self.recorder.trained_weight(s) is not None]
+            for sites, group in self.ranks.divide(trained):
+                if roots_due or not new.isdisjoint(sites):
+                    keeps_forms = self.graphs.is_captured
+                    statistics.take_roots(self.plan, sites, group, self.recipe, step, keeps_forms)
+            self.revision += 1
+
+    def _fold_rows(self, read: list[Site], checked: Checked, is_round: bool) -> set[Site]:
+        """Fold the rows of ``read``, and return the sites whose factors have a new source."""
+        step, sources = self.recorder.step, {site: site.source for site in read}
         # A site that has had rows keeps their factors until a whole round has brought none.
-        rowless = {s for s in read if not s.load or s.from_gradient or (s.pending and factors_due)}
-        if factors_due:
-            statistics.start_round(self.plan, self.recipe, step)
-        sources = {site: (site.load > 0, site.from_gradient) for site in read}
+        rowless = {s for s in read if s.source != "rows" or (s.pending and is_round)}
+        if is_round:
+            self.statistics.start_round(self.plan, self.recipe, step)
         for sites, group in self.ranks.divide(read):
-            statistics.fold(sites, group, self.recipe, checked, complete=factors_due)
-        for site in read:
-            site.folded_at = site.folded_at if site.pending else step
+            self.statistics.fold(sites, group, self.recipe, checked, complete=is_round)
+        for site in (site for site in read if not site.pending):
+            site.folded_at = step
         self.coverage.note_rows(read)
-        missed = [s for s in read if s.pending and (factors_due or s in rowless)]
+        missed = [s for s in read if s.pending and (is_round or s in rowless)]
         missed = [site for site in missed if _has_gradient(site, checked.raw)]
-        if factors_due and not self.late and not self.graphs.is_captured:
+        if is_round and not self.late and not self.graphs.is_captured:
             self.lost = self.coverage.check(self.plan, missed, checked.raw)
         for site in rowless.intersection(missed) if self.recipe._is_default else ():
             gradient.adopt(site)
-        new = {site for site in read if sources[site] != (site.load > 0, site.from_gradient)}
-        statistics.fold_gradients(self.sites, self.recipe, step, checked, new)
-        trained = [site for site in self.sites if self.recorder.trained_weight(site) is not None]
-        for sites, group in self.ranks.divide(trained):
-            if roots_due or not new.isdisjoint(sites):
-                statistics.take_roots(
-                    self.plan, sites, group, self.recipe, step, self.graphs.is_captured
-                )
-        self.revision += 1
+        return {site for site in read if site.source != sources[site]}
 
     def _is_due(self, step: int) -> bool:
         return self.recorder.step >= step or self.graphs.is_captured or in_graph_capture()

@@ -41,11 +41,12 @@ class Guard:
 
     Attributes:
         skipped: leaves out those that the device has not yet reported.
+        masked: counts those, on the device.
     """
 
     def __init__(self, kernels: bool) -> None:
         self.skipped, self._kernels = 0, kernels
-        self._masked: Tensor | None = None
+        self.masked: Tensor | None = None
 
     def check(
         self,
@@ -76,18 +77,18 @@ class Guard:
         norms = _torch.each_norm(values)
         device = norms[0].device
         norm = torch.linalg.vector_norm(torch.stack([part.to(device) for part in norms]))
-        if self._masked is None or self._masked.device != device:
+        if self.masked is None or self.masked.device != device:
             self.count()
-            self._masked = norm.new_zeros((), dtype=torch.float32)
+            self.masked = norm.new_zeros((), dtype=torch.float32)
         # The flags of a masked step live on one device, so a model on several always waits.
         if wait or any(part.device != device for part in norms) or _is_free_to_read(norm):
             return self._judge(grads, float(norm), overflow)
         good = norm < float("inf")
         if overflow is None:
-            self._masked.add_(~good)  # In place, so that a CUDA graph counts too.
+            self.masked.add_(~good)  # In place, so that a CUDA graph counts too.
         else:
             fits = overflow.to(device).reshape(()) == 0
-            self._masked.add_(fits & ~good)
+            self.masked.add_(fits & ~good)
             good &= fits
         return Checked(grads, good.to(norm.dtype), norm)
 
@@ -98,11 +99,11 @@ class Guard:
         self.count(0 if finite else 1)
         return Checked(grads, 1.0, norm) if finite else None
 
-    def count(self, new: int = 0) -> int:
-        """Add ``new`` and the device's masked steps to the skipped ones, and return the sum."""
-        if self._masked is not None and (masked := int(self._masked)):
+    def count(self, new: int = 0, masked: int | None = None) -> int:
+        """Add ``new`` and the masked steps, read here unless given, and return all skipped ones."""
+        if self.masked is not None and (masked := int(self.masked) if masked is None else masked):
             new += masked
-            self._masked.zero_()
+            self.masked.zero_()
         before, self.skipped = self.skipped, self.skipped + new
         if new and not before:
             warnings.warn(

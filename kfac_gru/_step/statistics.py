@@ -6,11 +6,9 @@ from time import perf_counter
 from typing import Any
 
 import torch
-from torch import Tensor
 
-from .._curvature import averaging, gradient
+from .._curvature import averaging, gradient, host
 from .._curvature.cost import GRADIENT_INTERVAL, root_interval
-from .._curvature.factor import diagonal
 from .._curvature.refresh import refresh
 from .._curvature.site import Site
 from .._model.plan import Plan
@@ -18,6 +16,7 @@ from .._recipe import Recipe
 from .._update import gains
 from .._update.rule import Checked
 from ..distributed._communicator import Communicator
+from .gradients import Guard
 from .ranks import Ranks
 
 _LOG = logging.getLogger("kfac_gru")
@@ -30,9 +29,9 @@ class Statistics:
         next_factors, next_roots: the steps at which each is next due.
     """
 
-    def __init__(self, ranks: Ranks, scaler: Any) -> None:
+    def __init__(self, ranks: Ranks, guard: Guard, scaler: Any) -> None:
         self.next_factors = self.next_roots = 0
-        self._ranks, self._scaler = ranks, scaler
+        self._ranks, self._guard, self._scaler = ranks, guard, scaler
         self._factor_seconds = self._root_seconds = 0.0
 
     def start_round(self, plan: Plan, recipe: Recipe, step: int) -> None:
@@ -59,14 +58,9 @@ class Statistics:
         start, ranks, scale = perf_counter(), self._ranks, checked.loss_scale
         if scale is None and self._scaler is not None:  # get_scale() would wait for the device.
             scale = self._scaler.scale(next(iter(checked.raw)).new_ones((), dtype=torch.float32))
-        if scale is not None:
-            blocks = [block for site in sites if site.rows for block in site.blocks]
-            for factor, weight in {b.gradients.factor: b.weight for b in blocks}.items():
-                sums = factor.sums(weight)
-                sums.div_(scale.to(sums).square())
         share = 1 / group.size if ranks.share is None or group is not ranks.group else ranks.share
         g_scale = share / checked.loss_terms
-        averaging.fold(sites, recipe, group, g_scale, checked.live, complete)
+        averaging.fold(sites, recipe, group, g_scale, scale, checked.live, complete)
         self._factor_seconds += perf_counter() - start
 
     def fold_gradients(
@@ -102,7 +96,10 @@ class Statistics:
         if is_shared := group is ranks.group:
             ranks.check_replicas(plan)
         averaging.agree(trained, group)
-        refresh(trained, recipe, step, group, ranks.placement, keeps_forms)
+        masked = [] if self._guard.masked is None else [self._guard.masked]
+        diagonals, counts = host.diagonals(trained, *masked)
+        self._guard.count(masked=int(sum(counts)))
+        refresh(trained, diagonals, recipe, step, group, ranks.placement, keeps_forms)
         if recipe._is_default:
             gains.set_gains(trained, step)
         for site in trained:
@@ -113,11 +110,9 @@ class Statistics:
         message = "step %d: new roots; so far %.3f s averaging factors, %.3f s on roots"
         _LOG.info(message, step, self._factor_seconds, self._root_seconds)
         for site in trained if _LOG.isEnabledFor(logging.DEBUG) else ():
-            for factor in site.factors.values():
-                if factor.average is not None:
-                    _log_diagonal(step, factor.name, diagonal(factor.average))
-
-
-def _log_diagonal(step: int, name: str, values: Tensor) -> None:
-    numbers = torch.stack([values.min(), values.mean(), values.max()]).tolist()
-    _LOG.debug("step %d: %s diagonal min %.3g, mean %.3g, max %.3g", step, name, *numbers)
+            for factor in filter(diagonals.__contains__, site.factors.values()):
+                own, message = (
+                    diagonals[factor],
+                    "step %d: %s diagonal min %.3g, mean %.3g, max %.3g",
+                )
+                _LOG.debug(message, step, factor.name, own.min(), own.mean(), own.max())

@@ -109,8 +109,8 @@ def test_sums_of_odd_rows(seed):
     rng = random.Random(seed)
     rows = odd(torch.randn(rng.choice([1, 9]), 2, 19).double(), rng, True)
     sums = torch.zeros(2, 19, 19).double()
-    _moments.add(sums, [rows], None, 1.0, None, True)
+    _moments.add([_moments.Rows([rows], sums)], None, 1.0, True)
     torch.testing.assert_close(sums, torch.einsum("nki,nkj->kij", rows, rows))
     shorten(rows := rows.clone(), rng)
     with pytest.raises(RuntimeError, match="storage"):
-        _moments.add(sums, [rows], None, 1.0, None, True)
+        _moments.add([_moments.Rows([rows], sums)], None, 1.0, True)

@@ -85,7 +85,7 @@ def test_a_failed_factorization_is_retried_in_float64(monkeypatch):
         return eigh(matrices)
 
     monkeypatch.setattr(torch.linalg, "eigh", fragile)
-    assert_same(loops.trained(dtype=torch.float32, steps=3), expected, 1e-4)
+    assert_same(loops.trained(dtype=torch.float32, steps=3, kernels=False), expected, 1e-4)
 
 
 @pytest.mark.parametrize("method", ["cholesky", "products"])
@@ -100,7 +100,7 @@ def test_a_hopeless_factorization_keeps_the_last_roots(monkeypatch):
         raise torch.linalg.LinAlgError("no convergence")
 
     model = loops.new_model()
-    optimizer = KFAC(model, inverse_interval=5)
+    optimizer = KFAC(model, inverse_interval=5, kernels=False)
     loops.run(model, optimizer, range(10))
     before = optimizer.state[model.gru.weight_hh_l0]["G_root"].clone()
     monkeypatch.setattr(torch.linalg, "eigh", hopeless)

@@ -6,6 +6,7 @@ from torch.utils._python_dispatch import TorchDispatchMode, return_and_correct_a
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from kfac_gru import KFAC
+from kfac_gru.kernels.cuda import launch
 
 from .. import loops
 from ..test_products import MODELS
@@ -42,10 +43,20 @@ class Remote(torch.Tensor):
         raise AssertionError(f"{func} ran outside the simulation")
 
 
-class Device(TorchDispatchMode):
-    """Counts how often the host reads from the device."""
+def waits_on_a_gpu(func, args, kwargs, tensors):
+    """A copy from the host waits unless told not to. So do masks, and checked factorizations."""
+    if any(not isinstance(tensor, Remote) and tensor.dim() for tensor in tensors):
+        return not (kwargs.get("non_blocking") or args[-1] is True)
+    if func is aten.index.Tensor:
+        return any(tensor.dtype == torch.bool for tensor in tensors)
+    is_checked = "linalg" in func.name() and "norm" not in func.name()
+    return is_checked or torch.Tag.dynamic_output_shape in func.tags
 
-    reads = 0
+
+class Device(TorchDispatchMode):
+    """Counts how often the host reads from the device, and how often a GPU would be waited for."""
+
+    reads = waits = 0
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         kwargs = kwargs or {}
@@ -59,7 +70,9 @@ class Device(TorchDispatchMode):
         stays = isinstance(args[0], Remote) if func.overloadpacket is aten.copy_ else stays
         plain, named = tree_map_only(Remote, lambda tensor: tensor.held, (args, kwargs))
         result = func(*plain, **named | ({"device": "cpu"} if "device" in named else {}))
-        self.reads += is_remote and (not stays or isinstance(result, bool | int | float))
+        is_read = is_remote and (not stays or isinstance(result, bool | int | float))
+        self.reads += is_read
+        self.waits += is_read or (stays and waits_on_a_gpu(func, args, kwargs, tensors))
         if not stays:
             return result
         wrapped = tree_map_only(torch.Tensor, Remote, result)
@@ -83,6 +96,24 @@ def test_it_trains_there_as_here_and_an_ordinary_step_reads_nothing(build, monke
         assert device.reads == before > 0
         weights = [parameter.detach().cpu() for parameter in model.parameters()]
     torch.testing.assert_close(weights, list(expected.parameters()))
+
+
+@pytest.mark.parametrize("recipe", ["natural"])
+def test_a_step_with_roots_waits_twice(recipe, monkeypatch):
+    """Once for the factors' diagonals, and once to check the roots."""
+    monkeypatch.setattr(torch.__future__, "_overwrite_module_params_on_conversion", True)
+    monkeypatch.setattr(Remote, "is_cuda", True)
+    monkeypatch.setattr(launch, "serves", lambda _: False)
+    model, x = loops.new_model(), loops.batch(0)
+    settings = {"factor_interval": 1, "inverse_interval": 1, "sample_rows": 16}
+    with Device() as device:
+        model, x = model.to(DEVICE), x.to(DEVICE)
+        optimizer = KFAC(model, recipe=recipe, method="products", **settings)
+        for _ in range(2):
+            before = device.waits
+            model(x).square().mean().backward()
+            optimizer.step()
+    assert device.waits - before == 2
 
 
 def test_a_mix_is_noticed():
