@@ -152,22 +152,27 @@ class KFAC(SharedMethods, Optimizer):
                 "the model holds the averaged weights of optimizer.eval(): call optimizer.train() "
                 "before the forward pass of a training step"
             )
-        if in_graph_capture() and not (self._capturable and engine.workspace):
+        if in_graph_capture() and not (self._capturable and "stepper" in engine.workspace):
             raise RuntimeError(
                 "to capture a step in a CUDA graph, write KFAC(model, capturable=True) and take "
                 "a few steps before the capture"
             )
         groups = {p: group for group in self.param_groups for p in group["params"]}
-        if any(group["weight_decay"] for group in self.param_groups):
-            groups |= {p: groups[p] | {"weight_decay": 0.0} for p in groups if _torch.is_exempt(p)}
-        climbing = {p for p, group in groups.items() if group.get("maximize")}
+        if (exempt := engine.workspace.get("exempt")) is None:
+            exempt = engine.workspace["exempt"] = [
+                *filter(_torch.is_exempt, engine.plan.parameters)
+            ]
+        for parameter in (p for p in exempt if groups[p]["weight_decay"]):
+            groups[parameter] = groups[parameter] | {"weight_decay": 0.0}
+        climbing = [p for g in self.param_groups if g.get("maximize") for p in g["params"]]
         scale, overflow = getattr(self, "grad_scale", None), getattr(self, "found_inf", None)
         self._edits.before_step(engine.plan.parameters)
         try:
             with engine.arithmetic():
                 if step := engine.begin(groups, scale, overflow):
                     grads = step.checked.raw
-                    grads |= {p: -grads[p] for p in climbing & grads.keys()}
+                    if climbing:
+                        grads |= {p: -grads[p] for p in grads.keys() & climbing}
                     rule_of(self.recipe).step(step, self.state)
                     self._store.counts.advance(step.checked, self.state)
         finally:

@@ -171,3 +171,31 @@ def test_a_table_of_zeros_resumes_exactly():
     resumed.load_state_dict(optimizer.state_dict())
     pairs = (twin, resumed), (model, optimizer)
     assert_same(*(run(*pair, range(6, 14), backward) for pair in pairs), 0)
+
+
+@pytest.mark.parametrize("outputs", [3, 4])
+def test_the_training_weights_outlive_a_new_plan(outputs):
+    """A transposed block loses its bias, and so its state, while the model holds the means."""
+
+    class Turned(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.weight, self.bias = map(
+                nn.Parameter, (torch.randn(4, outputs), torch.ones(outputs))
+            )
+
+        def forward(self, x):
+            return torch.addmm(self.bias, x, self.weight)
+
+    model = Turned()
+    optimizer = KFAC(model, params=[{"params": [p]} for p in model.parameters()])
+    for _ in range(20):
+        model(torch.randn(8, 4)).square().mean().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    trained = copy.deepcopy(model.state_dict())
+    optimizer.eval()
+    assert not model.weight.equal(trained["weight"])
+    optimizer.param_groups.pop()
+    optimizer.train()
+    loops.assert_identical(model.state_dict(), trained)

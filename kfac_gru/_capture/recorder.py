@@ -3,7 +3,7 @@
 import math
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager
 from enum import IntEnum
 from functools import lru_cache, partial
 from typing import Any
@@ -67,12 +67,17 @@ def _read_graph(sites: Sequence[Site], graph: object, read: Listener, *arguments
             site.repeated += site.rows - before
 
 
+def plain_arithmetic(like: Tensor) -> AbstractContextManager[None]:
+    """Switch off autograd and autocast. Enter the result at once."""
+    device = "cpu" if like.is_cpu else like.device.type
+    can_cast = like.is_cpu or torch.amp.is_autocast_available(device)
+    is_casting = can_cast and torch.is_autocast_enabled(device)
+    return _without_casts(device) if is_casting else torch.set_grad_enabled(False)
+
+
 @contextmanager
-def plain_arithmetic(like: Tensor) -> Iterator[None]:
-    """Switch off autograd and autocast."""
-    device = like.device.type
-    casting = torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)
-    with torch.no_grad(), torch.autocast(device, enabled=False) if casting else nullcontext():
+def _without_casts(device: str) -> Iterator[None]:
+    with torch.no_grad(), torch.autocast(device, enabled=False):
         yield
 
 

@@ -12,7 +12,7 @@ from .site import Site
 Matrices = dict[Block, Tensor]
 
 
-@dataclass(frozen=True)
+@dataclass
 class Products:
     """The products of one step.
 

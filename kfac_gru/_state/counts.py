@@ -1,7 +1,6 @@
 """``state[parameter]["step"]``, which generic code reads as it does Adam's."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -29,8 +28,6 @@ class Counts:
         zero = first.new_zeros((), dtype=real_type(first.dtype))
         found = (state[parameter].get("step", zero) for parameter in self._parameters)
         self._counts = torch.stack([torch.as_tensor(own).to(zero).view(()) for own in found])
-        # NumPy has less overhead for each call.
-        self._array = self._counts.numpy() if first.is_cpu and type(zero) is Tensor else None
         for parameter, count in zip(self._parameters, self._counts, strict=True):
             state[parameter]["step"] = count
 
@@ -40,9 +37,7 @@ class Counts:
             self._gather(state)
         live = checked.live.to(self._counts) if isinstance(checked.live, Tensor) else checked.live
         if len(checked.raw) == len(self._parameters):
-            in_torch = self._array is None or isinstance(live, Tensor)
-            whole: Any = self._counts if in_torch else self._array
-            whole += live
+            self._counts.add_(live)
         else:
             counts = [state[parameter]["step"] for parameter in checked.raw]
             _torch.each_add_(counts, [live] * len(counts))

@@ -67,6 +67,17 @@ def curvature_entry(site: Site, block: Block) -> Entry:
     return {name: tensor for name, tensor in found.items() if tensor is not None}
 
 
+def signature(plan: Plan) -> list[object]:
+    """Return what changes whenever :func:`write` has something new to write for the same plan."""
+    found: list[object] = [parameter.requires_grad for parameter in plan.parameters]
+    for site in plan.sites:
+        found += site.pending, site.load, site.is_head, site.from_gradient
+        found += [id(factor.average) for factor in site.moments]
+        for block in site.blocks:
+            found += map(id, (block.gain, block.inputs.roots, block.gradients.roots))
+    return found
+
+
 def write(plan: Plan, recipe: Recipe, steps: bool, state: State) -> set[str]:
     """Bring ``state`` up to date, with zeros for all that a trained parameter has yet to get.
 

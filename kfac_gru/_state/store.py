@@ -6,7 +6,8 @@ the next step, and the engine then reads everything anew.
 """
 
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from copy import deepcopy
 from dataclasses import fields
 from typing import Any
@@ -68,6 +69,7 @@ class Store:
         self._engine, self._steps = engine, steps
         self._snapshot = _Snapshot([])
         self._header: dict[str, Any] = {}
+        self._written: list[object] = []
         self._names: set[str] = set()
         self._revision, self.averaged = -1, False
         self._recipe = self._findings = ""
@@ -87,7 +89,9 @@ class Store:
         is_ours = head is None or head.findings == self._findings
         findings = None if head is None or is_ours else Findings.decode(head.findings, parameters)
         plan = engine.plan.revised(parameters, engine.recorder, recipe, findings)
-        self._adopt(plan, recipe, head, self._fitting(plan, recipe, state), state, groups)
+        stays = head is None or (is_ours and head.averaged)
+        with self._training_weights(state) if stays else nullcontext():
+            self._adopt(plan, recipe, head, self._fitting(plan, recipe, state), state, groups)
         self.is_torn = False
         if not fits:
             self.synchronize(groups)
@@ -96,7 +100,22 @@ class Store:
         """Go on with what watching the model has shown."""
         engine, recipe = self._engine, self._engine.recipe
         plan = engine.plan.revised(_parameters(groups), engine.recorder, recipe, findings, search)
-        self._adopt(plan, recipe, None, self._fitting(plan, recipe, state), state, groups)
+        with self._training_weights(state):
+            self._adopt(plan, recipe, None, self._fitting(plan, recipe, state), state, groups)
+
+    @contextmanager
+    def _training_weights(self, state: State) -> Iterator[None]:
+        """Leave ``eval()`` meanwhile: an entry that a new plan drops would take them with it."""
+        engine = self._engine
+        held = [
+            p for p in engine.plan.parameters if self.averaged and "average" in state.get(p, ())
+        ]
+        held = [p for p in held if not layout.misfit("", p, state[p])]
+        swap_averages(held[::-1], engine.blocks, state)
+        try:
+            yield
+        finally:
+            swap_averages(held, engine.blocks, state)
 
     def _fitting(self, plan: Plan, recipe: Recipe, state: State) -> State:
         """Return the entries of ``state``, but ours anew where a block has come or gone."""
@@ -109,9 +128,6 @@ class Store:
             if is_new and form.bias is not None and "square" in state.get(form.bias, ()):
                 unfit.add(form.bias)
         entries = {p: state.get(p, {}) for p in plan.parameters}
-        if self.averaged:  # These entries hold the weights to train on.
-            alike = (p for p in unfit if getattr(entries[p].get("average"), "shape", 0) == p.shape)
-            swap_averages(alike, self._engine.blocks, state)
         entries |= {p: layout.foreign(entries[p], self._names) for p in unfit}
         return {p: layout.restore(entry, p, False) for p, entry in entries.items()}
 
@@ -128,8 +144,10 @@ class Store:
         """Write what has changed in the engine, or with ``whole`` all of it."""
         engine = self._engine
         if whole or self._revision != engine.revision:
-            self._names |= layout.write(engine.plan, engine.recipe, self._steps, state)
-            self._revision = engine.revision
+            written = layout.signature(engine.plan)
+            if whole or written != self._written:
+                self._names |= layout.write(engine.plan, engine.recipe, self._steps, state)
+            self._revision, self._written = engine.revision, written
         values = _values(state, engine.plan.parameters)
         if not _are_same(values, self._snapshot.values):
             self._snapshot = _Snapshot(values)
@@ -208,4 +226,4 @@ class Store:
         engine.arm()
         self._findings = plan.findings.encode(plan.parameters)
         self._recipe, self._snapshot = header.encode(recipe), _Snapshot([])
-        self.push(state, groups)
+        self.push(state, groups, whole=True)

@@ -60,6 +60,7 @@ class Engine:
         self.revision = 0
         self.graphs, self.late = Graphs(), False
         self.workspace: dict[str, Any] = {}
+        self.blocks: list[Block] = []
         self.lost: list[Site] = []
         self._watched: list[Site] = []
 
@@ -78,14 +79,11 @@ class Engine:
     def sites(self) -> list[Site]:
         return self.recorder.sites
 
-    @property
-    def blocks(self) -> list[Block]:
-        return [block for site in self.sites for block in site.blocks]
-
     def adopt(self, plan: Plan, recipe: Recipe) -> None:
         """Go on with ``plan``, which was made for ``recipe``. :meth:`arm` must follow."""
         self.plan, self.recorder.recipe, self.recorder.catalog = plan, recipe, plan.catalog
         self.recorder.sites, self.recorder.trained = plan.sites, set(plan.parameters)
+        self.blocks = [block for site in self.sites for block in site.blocks]
         self.workspace, self.revision = {}, self.revision + 1
         self.watcher.fuse(plan.modules if self.recorder.kernels else ())
 
@@ -166,8 +164,8 @@ class Engine:
         if scale is not None:
             unscale(parameters, scale)
         self.ranks.begin_step(self.plan, step)
-        terms = self.loss_terms(step) if callable(self.loss_terms) else self.loss_terms
-        require_number("loss_terms", terms, above=True)
+        if callable(terms := self.loss_terms):
+            require_number("loss_terms", terms := terms(step), above=True)
         read = self._with_gradients()
         wait = wait or any(not site.load for site in read)  # First rows must not be masked.
         wait = wait or self.ranks.must_wait(has_statistics=bool(read))

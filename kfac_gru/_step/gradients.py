@@ -61,17 +61,30 @@ class Guard:
         If finding that out means a wait and ``wait`` is false, a bad step is masked instead.
         ``overflow`` is a ``GradScaler``'s verdict. Such steps are expected, and so not counted.
         """
-        grads = {p: p.grad for p in parameters if p.grad is not None}
-        require_backed((*grads, *grads.values()), "a parameter or a gradient")
-        grads = {p: _real(p, grad, terms) for p, grad in grads.items()}
-        checked = self._check(grads, wait, overflow) if grads else None
+        grads = {p: grad for p in parameters if (grad := p.grad) is not None}
+        if not grads:
+            return None
+        require_backed(grads, "a parameter")
+        # Gradients that the kernel takes as they are need no other look.
+        is_usual = terms == 1 and all(p.shape == grad.shape for p, grad in grads.items())
+        if (norm := self._native_norm([*grads.values()]) if is_usual else None) is None:
+            require_backed(grads.values(), "a gradient")
+            grads = {p: _real(p, grad, terms) for p, grad in grads.items()}
+        checked = self._check(grads, norm, wait, overflow)
         if checked is not None:
             checked.loss_terms, checked.loss_scale = terms, scale
         return checked
 
-    def _check(self, grads: Gradients, wait: bool, overflow: Tensor | None) -> Checked | None:
-        values = [g.values() if g.is_sparse else g for g in grads.values()]
-        known = native_norm(values) if self._kernels and _is_free_to_read(values[0]) else None
+    def _native_norm(self, values: list[Tensor]) -> float | None:
+        return native_norm(values) if self._kernels and _is_free_to_read(values[0]) else None
+
+    def _check(
+        self, grads: Gradients, known: float | None, wait: bool, overflow: Tensor | None
+    ) -> Checked | None:
+        if known is None:
+            known = self._native_norm(
+                values := [g.values() if g.is_sparse else g for g in grads.values()]
+            )
         if known is not None:
             return self._judge(grads, known, overflow)
         norms = _torch.each_norm(values)

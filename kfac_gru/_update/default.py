@@ -1,6 +1,7 @@
 """The default update, ``"standard"``. ``stages.py`` has its arithmetic."""
 
-from itertools import filterfalse
+from itertools import compress, filterfalse
+from operator import attrgetter
 
 from torch import Tensor
 
@@ -10,18 +11,22 @@ from .parts import divide
 from .parts import shapes as shapes
 from .rule import Gradients, State, Step
 
+_KIND, _IS_SPARSE = attrgetter("dtype", "device"), attrgetter("is_sparse")
+
 
 def step(step: Step, state: State) -> None:
     """Step with the stepper in the workspace, or with a new one if that no longer fits."""
     grads, kept = step.checked.raw, step.workspace
-    parameters = [p for p in step.groups if (p.requires_grad or p in grads) and p.numel()]
     # A sparse gradient is known only once it has come.
     sparse = kept.setdefault("sparse", set())
-    sparse.update(p for p, grad in grads.items() if grad.is_sparse)
-    layouts = [(id(p), p.dtype, p.device, p.shape, p.is_contiguous()) for p in parameters]
+    sparse.update(compress(grads, map(_IS_SPARSE, grads.values())))
+    parameters = [p for p in step.groups if (p.requires_grad or p in grads) and p.numel()]
+    # Other parameters, or other shapes, would have brought a new plan and a new workspace.
+    key = [len(sparse), step.precondition.is_plain, *map(id, parameters), *map(_KIND, parameters)]
+    key += map(Tensor.is_contiguous, parameters)
     if (addresses := [*map(Tensor.data_ptr, parameters)]) != kept.get("addresses"):
         kept.update(addresses=addresses, shared=overlapping(parameters))
-    key = layouts, len(sparse), step.precondition.is_plain, {*map(id, kept["shared"])}
+    key += sorted(map(id, kept["shared"]))
     moved = kept.get("revision") != step.revision and kept.get("places") != _places(step)
     if moved or kept["key"] != key:
         kept["stepper"] = _Stepper(step, state, parameters, sparse)

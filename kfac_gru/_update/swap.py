@@ -39,21 +39,22 @@ class Edits:
 
     def __init__(self) -> None:
         self._versions: list[int] = []
-        self._habits: set[int] = set()
+        self._around_edits: tuple[list[int], list[int]] = [], []
 
     def __reduce__(self) -> tuple[object, ...]:
         return Edits, ()
 
     def before_step(self, parameters: Sequence[Tensor]) -> None:
-        self._habits = self._edited(parameters)
+        self._around_edits = self._versions, [*map(_torch.version, parameters)]
 
     def accept(self, parameters: Sequence[Tensor]) -> None:
         """Take the weights as they are now for the optimizer's own."""
         self._versions = [*map(_torch.version, parameters)]
 
     def are_unusual(self, parameters: Sequence[Tensor]) -> bool:
-        return not self._edited(parameters) <= self._habits
+        edited = _changed(self._versions, [*map(_torch.version, parameters)])
+        return any(parameters[i].requires_grad for i in edited - _changed(*self._around_edits))
 
-    def _edited(self, parameters: Sequence[Tensor]) -> set[int]:
-        pairs = enumerate(zip(self._versions, parameters, strict=False))
-        return {i for i, (then, p) in pairs if then != _torch.version(p) and p.requires_grad}
+
+def _changed(then: list[int], now: list[int]) -> set[int]:
+    return {place for place, (a, b) in enumerate(zip(then, now, strict=False)) if a != b}
