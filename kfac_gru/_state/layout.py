@@ -24,7 +24,7 @@ _PACKED = "packed"
 _FLAGS = ("is_head", "from_gradient")
 _ON_HOST = ("status", "shape", *_FLAGS)
 _BARE = frozenset(("shape", "step"))  # All that a parameter has until it is trained.
-_NOTHING = torch.tensor([True, 0, False, _NO_ROOT, _NO_ROOT], device="cpu")  # A new "status".
+NOTHING = torch.tensor([True, 0, False, _NO_ROOT, _NO_ROOT], device="cpu")  # A new "status".
 
 
 def sides(block: Block) -> dict[str, Side]:
@@ -189,7 +189,7 @@ def _problem(
         )
     for key in sorted(needed.keys() - entry.keys()):
         return f"this state is incomplete: it has no {key!r} for {name}"
-    for key, rank in zip(sorted(_ROOTS), entry.get("status", _NOTHING)[3:].tolist(), strict=False):
+    for key, rank in zip(sorted(_ROOTS), entry.get("status", NOTHING)[3:].tolist(), strict=False):
         if len(allowed.get(key, ())) == 3 and entry[key].dim() == 3:
             count, _, size = allowed[key]
             least = 0 if rank == _NO_ROOT else rank if 0 < rank < size else size
@@ -240,7 +240,7 @@ def read(plan: Plan, state: State) -> None:
             factor.average = factor.seen = None
         for block in site.blocks:
             entry = state.get(block.weight, {})
-            pending, load, gained, *ranks = entry.get("status", _NOTHING).tolist()
+            pending, load, gained, *ranks = entry.get("status", NOTHING).tolist()
             block.gain = entry["gain"] if gained else None
             block.scales = entry.get("scales") if gained else None
             block.decay = entry.get("decay") if gained else None

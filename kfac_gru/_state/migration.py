@@ -20,7 +20,7 @@ from .._recipe import Ramp, Recipe
 from .._update import rule_of
 from .._update.rule import Shapes
 from .header import VERSION
-from .layout import Entry, curvature_shapes, misfit, restore, sides
+from .layout import NOTHING, Entry, curvature_shapes, misfit, restore, sides
 
 # Each earlier default's own settings, which give way to today's.
 _FIRST = {
@@ -56,6 +56,7 @@ class Past:
         self._stored, self._version = stored, int(stored["version"])
         recipe = json.loads(str(stored["recipe"])) if self._version > 2 else stored["recipe"]
         self._rule, self._anneal_steps = recipe["update"], recipe["anneal_steps"]
+        self._is_retired = self._rule not in ("standard", "natural")
         theirs = _DEFAULTS.get(self._rule, {})
         if self._rule == "normalized" and (
             self._version == 1 or recipe.items() >= _FORMAT_1.items()
@@ -100,39 +101,44 @@ class Past:
         if self._rule in ("normalized", "adaptive"):
             _split_momentum(old, blocks.values())
         new = {p: {n: v for n, v in own.items() if n not in _GONE} for p, own in old.items()}
-        for parameter, own in old.items():
+        for parameter, own in ((p, own) for p, own in old.items() if own.keys() - {"shape"}):
             block, entry = blocks.get(parameter), new[parameter]
             if block and parameter is block.bias and "square" in own:
                 block = block if block.weight.requires_grad else None  # It follows Adam meanwhile.
+            if self._is_retired:
+                self._convert(own, entry, parameter, block, groups[parameter])
+            elif "warmth" in own:  # Today's default, as format 6 has it.
+                entry |= _by_row(own["steps"], own["age"], own["row_steps"])
+                entry["warmup"] = own["warmth"]
             if "status" in own and recipe._is_default:
                 entry["from_gradient"] = torch.tensor(0)
-            if own.keys() <= {"shape"}:
-                continue
-            if self._rule == "standard":
-                if "warmth" in own:
-                    entry |= _by_row(own["steps"], own["age"], own["row_steps"])
-                    entry["warmup"] = own["warmth"]
-            elif self._rule == "natural":
-                if block is not None and parameter is block.weight and self._version <= 2:
-                    entry |= _zeros(curvature_shapes(block, recipe), entry)
-            else:
-                if block is not None:
-                    entry = new[parameter] = {n: entry[n] for n in entry.keys() - _REBUILT}
-                if block is not None and parameter is block.weight:
-                    entry |= _curvature(own, block)
-                    entry |= _zeros(curvature_shapes(block, recipe), entry)
-                if "momentum" in own:
-                    rate = float(groups[parameter].get("initial_lr", groups[parameter]["lr"]))
-                    entry |= self._progress(own, parameter, block, rate)
+            if block and parameter is block.weight and (self._is_retired or self._version <= 2):
+                entry |= _zeros(curvature_shapes(block, recipe), entry)
             if steps:
                 entry |= _zeros(rule_of(recipe).shapes(parameter, block), entry)
         return new
 
-    def _progress(self, own: Entry, parameter: Tensor, block: Block | None, rate: float) -> Entry:
-        """Return the default rule's state, from that of an earlier default."""
-        found, trend = {"momentum": own["momentum"]}, own.get("trend")
-        if block is not None and parameter is not block.weight:
-            return found
+    def _convert(
+        self,
+        own: Entry,
+        entry: Entry,
+        parameter: Tensor,
+        block: Block | None,
+        group: dict[str, Any],
+    ) -> None:
+        """Make ``entry`` the default rule's, from the state of an earlier default."""
+        for name in _REBUILT & entry.keys() if block else ():
+            del entry[name]
+        if block and parameter is block.weight:
+            entry |= _curvature(own, block)
+        if "momentum" in own:
+            entry["momentum"] = own["momentum"]
+            if block is None or parameter is block.weight:
+                entry |= self._progress(own, block, float(group.get("initial_lr", group["lr"])))
+
+    def _progress(self, own: Entry, block: Block | None, rate: float) -> Entry:
+        """Return the counts and the running squares that go with a momentum."""
+        trend = own.get("trend")
         steps = own.get("steps", torch.tensor(float(self._stored["step"])))
         age = steps * min(1, rate / Recipe.lr) ** 2 / (self._anneal_steps or torch.inf)
         if trend is not None and trend.dim() == 2:
@@ -145,7 +151,7 @@ class Past:
         gates, rows, columns = block.shape
         ones = square.new_ones(gates, 1, 1)
         last = own.get("visited", (steps * ones).repeat(1, rows, 1)).reshape(gates, rows, 1)
-        found |= {"steps": steps * ones, "warmup": ones, **_by_row(steps, age, last)}
+        found = {"steps": steps * ones, "warmup": ones, **_by_row(steps, age, last)}
         found["gradient_square"] = square * ones * len(square) / gates
         found["entries"], found["row_square"] = rows * columns * ones, ones.repeat(1, rows, 1)
         if "A" in own and own["status"][1]:
@@ -192,7 +198,7 @@ def _curvature(own: Entry, block: Block) -> Entry:
         if is_dense != (average.dim() == 3):
             average = average.diag_embed() if is_dense else diagonal(average)
         found[letter] = average.contiguous()
-    return found | {"status": torch.tensor([True, load, False, -1, -1])}
+    return found | {"status": torch.tensor([True, load, *NOTHING[2:]])}
 
 
 def _spread_curvature(stored: dict[str, Any], old: dict[Tensor, Entry], plan: Plan) -> None:
@@ -220,7 +226,7 @@ def _spread_curvature(stored: dict[str, Any], old: dict[Tensor, Entry], plan: Pl
         entry["status"] = torch.tensor([not fed, fed, False, *ranks])
         old[block.weight] |= {name: value for name, value in entry.items() if value is not None}
     for block in (b for site in plan.sites for b in site.blocks if b.weight in old):
-        old[block.weight].setdefault("status", torch.tensor([True, 0, False, -1, -1]))
+        old[block.weight].setdefault("status", NOTHING.clone())
 
 
 def _matched(saved: dict[str, Any], ours: Iterable[str]) -> dict[str, Any]:
