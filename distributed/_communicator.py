@@ -1,12 +1,12 @@
 """The interface that every back end implements, and the back end of a single process."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections import defaultdict
+from collections.abc import Sequence
 from typing import Any
 
 from torch import Tensor
 
-from ._packing import FusedBuffer, as_real
+from ._packing import FusedBuffer
 
 
 class Communicator:
@@ -19,14 +19,11 @@ class Communicator:
     size = 1
     #: False when something else, such as DistributedDataParallel, averages the gradients.
     owns_gradients = False
+    #: How the gradients travel, in a few words.
+    transport = "none"
 
     def __init__(self) -> None:
-        self._buffers: dict[str, FusedBuffer] = {}
-
-    @property
-    def transport(self) -> str:
-        """How the gradients travel, in a few words."""
-        return "none"
+        self._buffers = defaultdict[str, FusedBuffer](FusedBuffer)
 
     def gather_objects(self, value: Any) -> list[Any]:
         """Return every rank's ``value``. Not for the steady state: it pickles."""
@@ -44,7 +41,7 @@ class Communicator:
         With ``symmetric``, stacks of matrices ``[k, n, n]`` travel as their lower triangles.
         """
         if self.size > 1 and tensors:
-            with self._fused(purpose, tensors, symmetric) as flat:
+            with self._buffers[purpose].holding(tensors, symmetric) as flat:
                 self._allreduce(purpose, flat)
 
     def sum_gradients(self, grads: dict[Tensor, Tensor], weight: float, totals: Tensor) -> None:
@@ -65,12 +62,5 @@ class Communicator:
         """Give every rank each tensor's values on its owner, in place."""
         for root in sorted(set(owners)) if self.size > 1 else ():
             owned = [t for t, owner in zip(tensors, owners, strict=True) if owner == root]
-            with self._fused(purpose, owned, symmetric) as flat:
+            with self._buffers[purpose].holding(owned, symmetric) as flat:
                 self._broadcast(purpose, flat, root)
-
-    @contextmanager
-    def _fused(self, purpose: str, tensors: Sequence[Tensor], symmetric: bool) -> Iterator[Tensor]:
-        buffer, tensors = self._buffers.setdefault(purpose, FusedBuffer()), [*map(as_real, tensors)]
-        flat = buffer.pack(tensors, symmetric)
-        yield flat
-        buffer.unpack(tensors, symmetric)

@@ -5,13 +5,12 @@ import threading
 import uuid
 from collections import deque
 from collections.abc import Callable
-from functools import cache
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ._own_group import OwnGroup
+from ._own_group import start
 from ._process_group import on_device
 
 _MESSAGE = 2**13  # So small that MPI sends it at once, with no handshake to wait for.
@@ -29,22 +28,9 @@ def take(comm: Any, mpi: Any, kind: str, device: torch.device) -> "Flight":
         _, flight = _FLIGHTS[min(common)]
         flight.is_idle = False
         return flight
-    _stop_at_the_end(mpi)
     flight = Flight(comm, mpi) if kind == "MPI" else TorchFlight(comm, mpi, kind, device)
     _FLIGHTS[comm.bcast(uuid.uuid4().hex)] = place, flight
     return flight
-
-
-@cache
-def _stop_at_the_end(mpi: Any) -> None:
-    """Have the threads stopped when MPI or the program ends."""
-
-    def stop(*_: Any) -> None:
-        for _place, flight in _FLIGHTS.values():
-            flight.stop_polling()
-
-    mpi.COMM_SELF.Set_attr(mpi.Comm.Create_keyval(delete_fn=stop), None)
-    atexit.register(stop)
 
 
 class Flight:
@@ -57,6 +43,9 @@ class Flight:
         self._thread: threading.Thread | None = None
         self._halt = threading.Event()
         self.is_idle = False
+        # The thread must stop when MPI or the program ends, and before a group does.
+        mpi.COMM_SELF.Set_attr(mpi.Comm.Create_keyval(delete_fn=self.stop_polling), None)
+        atexit.register(self.stop_polling)
 
     def add(self, sent: Tensor, summed: Tensor) -> None:
         """Have the sum of the vector ``sent`` written to ``summed``. Collective, in order."""
@@ -84,7 +73,7 @@ class Flight:
         self._thread = threading.Thread(target=ask, name="kfac_gru gradients", daemon=True)
         self._thread.start()
 
-    def stop_polling(self) -> None:
+    def stop_polling(self, *_: object) -> None:
         self._halt.set()
         if self._thread not in (None, threading.current_thread()):
             self._thread.join()
@@ -108,7 +97,7 @@ class TorchFlight(Flight):
     """
 
     def __init__(self, comm: Any, mpi: Any, kind: str, device: torch.device) -> None:
-        self._group, self._works = OwnGroup(comm, kind, device), list[Any]()
+        self._group, self._works = start(comm, kind, device), list[Any]()
         super().__init__(comm, mpi)
         self._streams = torch.get_device_module(device)
         with on_device(device):
@@ -122,7 +111,7 @@ class TorchFlight(Flight):
             # On backward's own stream, the sum would wait for all that has been enqueued since.
             with on_device(summed.device), self._streams.stream(self._aside):
                 self._aside.wait_event(filled)
-                self._works.append(self._group.begin_sum(summed))
+                self._works.append(self._group.allreduce([summed]))
 
         return [self._comm.Ibarrier()], begin
 

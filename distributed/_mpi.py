@@ -2,9 +2,8 @@
 
 import os
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
-from types import TracebackType
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -71,21 +70,14 @@ def _is_cuda_aware() -> bool:
     return setting == "1"
 
 
-class _AbortJob:
+def _abort_job(report: Callable[..., object], mpi: Any, *error: object) -> None:
     """An exception hook that ends all ranks, which would else wait for this one for ever."""
-
-    def __init__(self, mpi: Any) -> None:
-        self._mpi, self._report = mpi, sys.excepthook
-
-    def __call__(
-        self, kind: type[BaseException], error: BaseException, trace: TracebackType | None
-    ) -> None:
-        try:
-            self._report(kind, error, trace)
-            sys.stdout.flush()
-            sys.stderr.flush()
-        finally:
-            self._mpi.COMM_WORLD.Abort(1)
+    try:
+        report(*error)
+        sys.stdout.flush()
+        sys.stderr.flush()
+    finally:
+        mpi.COMM_WORLD.Abort(1)
 
 
 class MPICommunicator(Communicator):
@@ -106,22 +98,22 @@ class MPICommunicator(Communicator):
         self._mirrors: dict[str, Tensor] = {}
         self._overlap: _overlap.Overlap | None = None
         self._key: object = []
-        if self.size > 1 and not isinstance(sys.excepthook, _AbortJob):
-            sys.excepthook = _AbortJob(mpi)
+        if self.size > 1:
+            self.transport = "chosen at the first step"
+            if getattr(sys.excepthook, "func", None) is not _abort_job:
+                sys.excepthook = partial(_abort_job, sys.excepthook, mpi)
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_overlap": None, "_key": []}
-
-    @property
-    def transport(self) -> str:
-        return self._router.transport if self.size > 1 else super().transport
 
     def sum_gradients(self, grads: dict[Tensor, Tensor], weight: float, totals: Tensor) -> None:
         if (key := [(id(p), p.shape, p.dtype, p.device) for p in grads]) != self._key:
             if self._overlap is not None:
                 self._overlap.abandon()
             self._overlap = None  # Frees its buffers and its group for the next.
-            self._key, self._overlap = key, self._new_overlap([*grads])
+            mpi, self._key = _import_mpi(), key
+            flight, self.transport = self._router.choose([*grads], self._comm, mpi)
+            self._overlap = None if flight is None else _overlap.Overlap([*grads], flight, mpi)
         if self._overlap is None:
             return super().sum_gradients(grads, weight, totals)
 
@@ -131,11 +123,6 @@ class MPICommunicator(Communicator):
             return bool(flags)
 
         return self._overlap.sum(grads, weight, on_any_rank)
-
-    def _new_overlap(self, parameters: list[Tensor]) -> _overlap.Overlap | None:
-        mpi = _import_mpi()
-        flight = self._router.choose(parameters, self._comm, mpi, len(_overlap.cut(parameters)))
-        return None if flight is None else _overlap.Overlap(parameters, flight, mpi)
 
     def gather_objects(self, value: Any) -> list[Any]:
         return list(self._comm.allgather(value))
@@ -147,22 +134,16 @@ class MPICommunicator(Communicator):
         tensor.detach().copy_(host)
 
     def _allreduce(self, purpose: str, flat: Tensor) -> None:
-        mpi = _import_mpi()
-        with self._chunks(purpose, flat) as chunks:
-            for chunk in chunks:
-                self._comm.Allreduce(mpi.IN_PLACE, chunk, mpi.SUM)
+        self._exchange(purpose, flat, partial(self._comm.Allreduce, _import_mpi().IN_PLACE))
 
     def _broadcast(self, purpose: str, flat: Tensor, root: int) -> None:
-        with self._chunks(purpose, flat) as chunks:
-            for chunk in chunks:
-                self._comm.Bcast(chunk, root)
+        self._exchange(purpose, flat, partial(self._comm.Bcast, root=root))
 
     def _needs_mirror(self, flat: Tensor) -> bool:
         return not (flat.is_cpu or (flat.is_cuda and self._cuda_aware))
 
-    @contextmanager
-    def _chunks(self, purpose: str, flat: Tensor) -> Iterator[list[Any]]:
-        """Yield ``flat`` as messages in memory that this MPI can reach."""
+    def _exchange(self, purpose: str, flat: Tensor, collective: Callable[[Any], None]) -> None:
+        """Run a collective on ``flat``, as messages in memory that this MPI can reach."""
         reachable = flat
         if self._needs_mirror(flat):
             mirror = self._mirrors.get(purpose)
@@ -174,10 +155,7 @@ class MPICommunicator(Communicator):
             torch.cuda.current_stream(flat.device).synchronize()  # MPI knows no streams.
         mpi = _import_mpi()
         kind = {torch.uint8: mpi.BYTE, torch.float32: mpi.FLOAT, torch.float64: mpi.DOUBLE}
-        yield [
-            (mpi.buffer.fromaddress(chunk.data_ptr(), chunk.nbytes), kind[flat.dtype])
-            for chunk in reachable.split(_MAX_COUNT)
-            if len(chunk)
-        ]
+        for chunk in filter(len, reachable.split(_MAX_COUNT)):
+            collective((mpi.buffer.fromaddress(chunk.data_ptr(), chunk.nbytes), kind[flat.dtype]))
         if reachable is not flat:
             flat.copy_(reachable)

@@ -16,7 +16,7 @@ from torch import Tensor
 
 from .. import _torch
 from ._flights import Flight
-from ._packing import as_real
+from ._packing import FusedBuffer, as_real
 
 _BUCKET = 2**18  # Elements, at least.
 _STEPS_FOR_A_MISS = 20  # Wrong guesses may add this part to the traffic.
@@ -34,19 +34,9 @@ def cut(parameters: Sequence[Tensor]) -> list[list[Tensor]]:
 
 class _Bucket:
     def __init__(self, parameters: list[Tensor]) -> None:
-        self.parameters, reals = parameters, [as_real(p.detach()) for p in parameters]
-        sizes, wide = [p.numel() for p in reals], any(p.dtype == torch.float64 for p in reals)
-        dtype = torch.float64 if wide else torch.float32
-        self.vectors = [reals[0].new_empty(sum(sizes), dtype=dtype) for _ in range(2)]
-        self.sent, self.summed = (
-            [part.view(p.shape) for part, p in zip(flat.split(sizes), reals, strict=True)]
-            for flat in self.vectors
-        )
-
-
-def _are_equal(pairs: Sequence[tuple[Tensor, Tensor]]) -> bool:
-    """Compare tensors with one wait for their device, at most."""
-    return not pairs or not torch.stack([(one != other).any() for one, other in pairs]).any()
+        sent, summed = (FusedBuffer().lay_out([*map(as_real, parameters)]) for _ in range(2))
+        self.parameters, self.sent, self.summed = parameters, sent.parts, summed.parts
+        self.vectors = sent.flat, summed.flat
 
 
 class Overlap:
@@ -77,7 +67,7 @@ class Overlap:
                 break
             for p, sent in zip(bucket.parameters, bucket.sent, strict=True):
                 grad = None if p.grad is None else as_real(p.grad.detach().to_dense())
-                sent.copy_(grad if grad is not None and grad.shape == sent.shape else 0)
+                sent.copy_(grad) if grad is not None and grad.shape == sent.shape else sent.zero_()
                 if self._weight != 1:
                     sent.mul_(self._weight)
             self._flight.add(*bucket.vectors)
@@ -90,7 +80,8 @@ class Overlap:
         early = self._buckets[: self._started]
         self._send(self._buckets[self._started :], grads)
         pairs = (pair for b in early for pair in zip(b.parameters, b.sent, strict=True))
-        is_wrong = not _are_equal([(grads[p], sent) for p, sent in pairs])
+        changed = [(grads[p] != sent).any() for p, sent in pairs]
+        is_wrong = bool(changed and torch.stack(changed).any())  # One wait for the device, at most.
         self._flight.wait()
         if any_(is_wrong):
             self.misses += 1

@@ -19,7 +19,6 @@ from ._process_group import on_device
 
 _START_SECONDS = 300.0
 _TIMEOUT = timedelta(minutes=30)  # Of a sum, which begins only once all ranks have come to it.
-_GROUPS: list["OwnGroup"] = []
 
 
 class StartError(Exception):
@@ -30,63 +29,47 @@ def _new_backend(kind: str, store: Any, rank: int, size: int) -> Any:
     return getattr(dist, f"ProcessGroup{kind}")(store, rank, size, _TIMEOUT)
 
 
-class OwnGroup:
-    """One of torch's back ends. Construction is collective, and may raise :class:`StartError`."""
+def start(comm: Any, kind: str, device: torch.device) -> Any:
+    """Return one of torch's back ends, or raise :class:`StartError`. Collective."""
+    store, known = dist.HashStore(), set[str]()  # type: ignore[attr-defined]
+    rank, size, backends, errors = comm.Get_rank(), comm.Get_size(), list[Any](), list[str]()
 
-    def __init__(self, comm: Any, kind: str, device: torch.device) -> None:
-        self._place = kind, device, comm.Get_rank(), comm.Get_size()
-        self._backend: Any = None
-        self._failure: str | None = None
-        _GROUPS.append(self)
-        self._start(comm)
-
-    def begin_sum(self, flat: torch.Tensor) -> Any:
-        """Begin to sum ``flat`` in place, after the current stream. Return torch's ``Work``."""
-        return self._backend.allreduce([flat])
-
-    def abort(self) -> None:
-        """End the group on this rank, whatever the others do."""
-        if self._backend is not None:
-            with suppress(RuntimeError):
-                self._backend.abort()
-
-    def _start(self, comm: Any) -> None:
-        store, known = dist.HashStore(), set[str]()  # type: ignore[attr-defined]
-        thread = threading.Thread(target=self._connect, args=(store,), daemon=True)
-        deadline = time.monotonic() + _START_SECONDS
-        thread.start()
-        while True:
-            thread.join(0.005)
-            is_done = not thread.is_alive()
-            is_late = not is_done and time.monotonic() > deadline
-            failure = f"no connection after {_START_SECONDS:g} s" if is_late else self._failure
-            new = {key: store.get(key) for key in set(store.list_keys()) - known}
-            entries, done, failures = zip(*comm.allgather((new, is_done, failure)), strict=True)
-            for rank, failure in enumerate(failures):
-                if failure is not None:
-                    self.abort()
-                    raise StartError(f"on rank {rank}, {failure}")
-            if all(done):
-                return
-            for key, value in (entry for own in entries for entry in own.items()):
-                store.set(key, value)
-                known.add(key)
-
-    def _connect(self, store: Any) -> None:
-        kind, device, rank, size = self._place
+    def connect() -> None:
         try:
             with on_device(device):
-                self._backend = _new_backend(kind, store, rank, size)
+                backends.append(_new_backend(kind, store, rank, size))
                 ones = torch.ones(1, dtype=torch.float32, device=device)
-                self.begin_sum(ones).wait()  # NCCL connects at its first collective.
+                backends[0].allreduce([ones]).wait()  # NCCL connects at its first collective.
                 if ones.item() != size:
-                    self._failure = f"a sum of {size} ones gave {ones.item():g}"
+                    errors.append(f"a sum of {size} ones gave {ones.item():g}")
         except Exception as error:  # Such as AttributeError, from a torch built without NCCL.
-            self._failure = f"{type(error).__name__}: {error}"
+            errors.append(f"{type(error).__name__}: {error}")
+
+    # Else torch warns of each NCCL group. A gentler end would wait for ranks that have failed.
+    atexit.register(_abort, backends)
+    thread = threading.Thread(target=connect, daemon=True)
+    deadline = time.monotonic() + _START_SECONDS
+    thread.start()
+    while True:
+        thread.join(0.005)
+        is_done = not thread.is_alive()
+        if not is_done and time.monotonic() > deadline:
+            errors.append(f"no connection after {_START_SECONDS:g} s")
+        new = {key: store.get(key) for key in set(store.list_keys()) - known}
+        entries, done, failures = zip(*comm.allgather((new, is_done, errors)), strict=True)
+        for failed, own in enumerate(failures):
+            if own:
+                _abort(backends)
+                raise StartError(f"on rank {failed}, {own[0]}")
+        if all(done):
+            return backends[0]
+        for key, value in (entry for own in entries for entry in own.items()):
+            store.set(key, value)
+            known.add(key)
 
 
-@atexit.register
-def _end_all() -> None:
-    """Else torch warns of each NCCL group. A gentler end would wait for ranks that have failed."""
-    for group in _GROUPS:
-        group.abort()
+def _abort(backends: list[Any]) -> None:
+    """End a group on this rank, if it has one yet, whatever the others do."""
+    for backend in backends:
+        with suppress(RuntimeError):
+            backend.abort()

@@ -27,10 +27,7 @@ class TorchCommunicator(Communicator):
         self._group, self._device = group, device
         self.rank = dist.get_rank(group)
         self.size = dist.get_world_size(group)
-
-    @property
-    def transport(self) -> str:
-        return f"DistributedDataParallel ({self._group.name()})"
+        self.transport = f"DistributedDataParallel ({group.name()})"
 
     def gather_objects(self, value: Any) -> list[Any]:
         values = [None] * self.size

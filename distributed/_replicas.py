@@ -11,6 +11,10 @@ from ._mpi import MPICommunicator
 from ._packing import as_real
 
 IN_GROUPS = " in its groups"
+_SHARDED = (
+    ". Every rank must train all parameters: in place of ZeroRedundancyOptimizer, "
+    "use KFAC itself, with share_preconditioning=True to share out its work"
+)
 
 
 def synchronize(group: Communicator, tensors: dict[str, Tensor], settings: Sequence[str]) -> None:
@@ -19,7 +23,15 @@ def synchronize(group: Communicator, tensors: dict[str, Tensor], settings: Seque
         f"{name} {tuple(t.shape)} {t.dtype}{' (trained)' if t.requires_grad else ''}"
         for name, t in tensors.items()
     ]
-    _require_equal(group, [*described, *settings])
+    first, *others = group.gather_objects([*described, *settings])
+    for rank, other in enumerate(others, 1):
+        for ours, theirs in zip_longest(first, other, fillvalue="nothing more"):
+            if ours != theirs:
+                hint = _SHARDED if ours.endswith(IN_GROUPS) or theirs.endswith(IN_GROUPS) else ""
+                raise ValueError(
+                    "the model or its settings differ between ranks: "
+                    f"rank 0 has {ours}, where rank {rank} has {theirs}{hint}"
+                )
     if isinstance(group, MPICommunicator):
         for tensor in tensors.values():
             group.broadcast_exactly(tensor)
@@ -33,28 +45,6 @@ def share_buffers(group: Communicator, buffers: Sequence[Tensor], had_batch: boo
     # The empty tensor makes the message float64, which holds a count of batches exactly.
     tensors = [*buffers, buffers[0].new_empty(0, dtype=torch.float64)]
     group.share("buffers", tensors, [int(working.argmax())] * len(tensors))
-
-
-def first_difference(ours: Sequence[str], theirs: Sequence[str]) -> tuple[str, str] | None:
-    """Return the first pair of lines that differ, for an error message."""
-    pairs = zip_longest(ours, theirs, fillvalue="nothing more")
-    return next((pair for pair in pairs if pair[0] != pair[1]), None)
-
-
-def _require_equal(group: Communicator, lines: list[str]) -> None:
-    first, *others = group.gather_objects(lines)
-    for rank, other in enumerate(others, 1):
-        if pair := first_difference(first, other):
-            hint = (
-                ". Every rank must train all parameters: in place of ZeroRedundancyOptimizer, "
-                "use KFAC itself, with share_preconditioning=True to share out its work"
-            )
-            raise ValueError(
-                "the model or its settings differ between ranks: "
-                f"rank 0 has {pair[0]}, where rank {rank} has {pair[1]}"
-                + hint
-                * any(line.endswith(IN_GROUPS) for line in pair)
-            )
 
 
 def average_gradients(

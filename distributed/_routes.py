@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from ._flights import Flight, take
+from ._overlap import cut
 from ._own_group import StartError
 
 _KINDS = {"nccl": "NCCL", "gloo": "Gloo", "mpi": "MPI"}
@@ -45,31 +46,26 @@ def _obstacle(places: Sequence[_Place]) -> str:
 
 
 class Router:
-    """Chooses anew for each set of parameters.
-
-    Attributes:
-        transport: the last choice, and the reason if it is a fallback.
-    """
+    """Chooses anew for each set of parameters, and remembers a group that did not start."""
 
     def __init__(self) -> None:
         setting = os.environ.get("KFAC_GRU_TRANSPORT", "nccl")
         if setting not in _KINDS:
             raise ValueError(f"KFAC_GRU_TRANSPORT must be nccl, gloo or mpi, not {setting!r}")
         self._kind, self._failure = _KINDS[setting], ""
-        self.transport = "chosen at the first step"
 
-    def choose(
-        self, parameters: Sequence[Tensor], comm: Any, mpi: Any, buckets: int
-    ) -> Flight | None:
-        """Return what carries the buckets, or ``None`` for one blocking MPI sum. Collective."""
+    def choose(self, parameters: list[Tensor], comm: Any, mpi: Any) -> tuple[Flight | None, str]:
+        """Return what carries the buckets, or ``None`` for one blocking MPI sum. Collective.
+
+        The words name that way, and the reason if it is a fallback.
+        """
         places: list[_Place] = comm.allgather(_place(parameters, self._kind))
         device = parameters[0].device
         wants_group = any(p.kind == "Gloo" or (p.kind == "NCCL" and p.gpus) for p in places)
         obstacle = (_obstacle(places) or self._failure) if wants_group else ""
         if wants_group and not obstacle:
             try:
-                self.transport = self._kind
-                return take(comm, mpi, self._kind, device)
+                return take(comm, mpi, self._kind, device), self._kind
             except StartError as error:
                 obstacle = self._failure = f"{self._kind} did not start"
                 warnings.warn(
@@ -77,6 +73,6 @@ class Router:
                     "slower. Set KFAC_GRU_TRANSPORT=mpi to go that way at once",
                     stacklevel=2,
                 )
-        self.transport = f"MPI ({obstacle})" if obstacle else "MPI"
-        is_on_host = all(place.types == ["cpu"] for place in places)
-        return take(comm, mpi, "MPI", device) if is_on_host and buckets > 1 else None
+        overlaps = all(place.types == ["cpu"] for place in places) and len(cut(parameters)) > 1
+        flight = take(comm, mpi, "MPI", device) if overlaps else None
+        return flight, f"MPI ({obstacle})" if obstacle else "MPI"

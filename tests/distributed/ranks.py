@@ -424,7 +424,7 @@ def mirrors_and_chunks():
     group = optimizer._engine.group
 
     def addresses():
-        buffers = [*group._mirrors.values(), *(b._flat for b in group._buffers.values())]
+        buffers = [*group._mirrors.values(), *(b._memory for b in group._buffers.values())]
         return [buffer.data_ptr() for buffer in buffers]
 
     loops.run(model, optimizer, STEPS[:1], shard)
@@ -530,7 +530,7 @@ def a_group_of_one_rank():
     grads = {weight.requires_grad_(): torch.arange(3.0, device=DEVICE)}
     group.sum_gradients(grads, 1, torch.ones(1))
     assert grads[weight].tolist() == [0, 1, 2]
-    assert group._router.transport == ("NCCL" if DEVICE == "cuda" else "Gloo")
+    assert group.transport == ("NCCL" if DEVICE == "cuda" else "Gloo")
 
 
 def gradients_bypass_mpi_and_leave_during_backward():
