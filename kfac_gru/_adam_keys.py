@@ -23,22 +23,11 @@ class AdamKeys:
     None of these keys is in the optimizer's ``defaults``, so that schedulers cycle ``momentum``.
     """
 
-    def __init__(
-        self,
-        betas: Any,
-        eps: float | None,
-        amsgrad: bool,
-        capturable: bool,
-        foreach: bool | None,
-        fused: bool | None,
-    ) -> None:
+    def __init__(self, betas: Any, eps: float | None, **flags: bool | None) -> None:
         self._shown = {
             "betas": (0.9, 0.999) if betas is None else _pair(betas),
             "eps": 1e-8 if eps is None else eps,
-            "amsgrad": amsgrad,
-            "capturable": capturable,
-            "foreach": foreach,
-            "fused": fused,
+            **flags,
             "differentiable": False,
             "decoupled_weight_decay": True,
         }

@@ -2,8 +2,9 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import fields
 from numbers import Integral, Real
-from typing import Any
+from typing import Any, Literal, get_args, get_origin
 
 
 def require_number(
@@ -20,6 +21,15 @@ def require_count(name: str, value: Any, low: int = 1) -> None:
     """Require an integer of at least ``low``."""
     if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < low:
         raise ValueError(f"{name} must be an integer of at least {low}, not {value!r}")
+
+
+def require_typed_choices(settings: Any) -> None:
+    """Check each field of a dataclass whose type lists its values: a ``Literal`` or a ``bool``."""
+    for own in fields(settings):
+        if own.type is bool or get_origin(own.type) is Literal:
+            require_choice(
+                own.name, getattr(settings, own.name), get_args(own.type) or (True, False)
+            )
 
 
 def require_choice(name: str, value: Any, choices: Sequence[Any]) -> None:

@@ -104,7 +104,8 @@ class KFAC(SharedMethods, Optimizer):
             "weight_decay": weight_decay,
             "maximize": maximize,
         }
-        self._adam_keys = AdamKeys(betas, eps, amsgrad, capturable, foreach, fused)
+        flags = {"amsgrad": amsgrad, "capturable": capturable, "foreach": foreach, "fused": fused}
+        self._adam_keys = AdamKeys(betas, eps, **flags)
         Optimizer.__init__(self, params, defaults)
         self._capturable, self._edits = capturable, Edits()
         engine = Engine(

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, fields
 from typing import Any, Literal
 
-from ._checks import require_choice, require_count, require_number
+from ._checks import require_choice, require_count, require_number, require_typed_choices
 
 Schedule = float | Callable[[int], float]
 #: For each rule, the fields that only the other one reads.
@@ -99,13 +99,11 @@ class Recipe:
                 f"update must be 'standard' or 'natural', not {self.update!r}. For the name of an "
                 "earlier default, leave it out: see CHANGELOG.md"
             )
-        require_choice("method", self.method, ("auto", "cholesky", "eigh", "products"))
+        require_typed_choices(self)
         for name in ("lr", "recurrent_rate", "fallback_rate", "shrinkage"):
             require_number(name, getattr(self, name))
         for name in ("momentum", "factor_decay"):
             require_number(name, getattr(self, name), 0, 1)
-        for name in ("pi_damping", "precondition_bias", "through_time"):
-            require_choice(name, getattr(self, name), (True, False))
         for name in ("input_damping", "gradient_damping", "factor_interval"):
             self._at(name, 0)
         if self.inverse_interval is not None:

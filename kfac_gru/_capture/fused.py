@@ -1,6 +1,6 @@
 """Send the calls of a model's recurrent layers to the native CPU kernels."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from functools import partial
 from typing import Any, ClassVar, TypeVar
 
@@ -77,7 +77,7 @@ _STAND_INS: dict[Function, Function] = {
 _STOCK_FORWARDS = (nn.GRU.forward, nn.LSTM.forward, nn.RNN.forward)
 
 
-class Fuser:
+class Fuser(override.Handler):
     """The handler that turns torch's calls into fused passes, which a capture then sees.
 
     Attributes:
@@ -85,9 +85,7 @@ class Fuser:
     """
 
     rank: ClassVar[int] = 1
-
-    def __init__(self) -> None:
-        self.refusal = ""
+    refusal = ""
 
     @staticmethod
     def stand_in(function: Function) -> Function:
@@ -98,12 +96,6 @@ class Fuser:
             return isinstance(module, nn.RNNBase)
         self.refusal = _refusal(module, args[0] if args else None)
         return not self.refusal
-
-    def around(self, module: nn.Module, call: Callable[[], Any]) -> Any:
-        return call()
-
-    def traceable(self, module: nn.Module) -> None:
-        return None
 
 
 class _ForGood(Fuser):

@@ -5,8 +5,8 @@ While a module has handlers, its ``forward`` runs under a ``TorchFunctionMode`` 
 
 import functools
 import threading
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from itertools import filterfalse
 from typing import Any, ClassVar, Protocol
 
@@ -15,7 +15,7 @@ from torch import nn
 from torch.overrides import TorchFunctionMode
 
 from .. import _torch
-from . import binding, replay
+from . import binding
 from .compiled import Tap, Traceable
 
 Function = Callable[..., Any]
@@ -36,13 +36,17 @@ class Handler(Protocol):
 
     def around(self, module: nn.Module, call: Callable[[], Any]) -> Any:
         """Make the call of a module."""
+        return call()
 
     def traceable(self, module: nn.Module) -> Traceable | None:
         """Return what does the same under ``torch.compile``, if anything can."""
+        return None
 
 
 class _Active(threading.local):
     stand_ins: tuple[StandIn, ...] = ()
+    #: In a recomputation, the handlers of each module's calls that are still to come.
+    recalled: Mapping[nn.Module, Iterator[list[Handler]]] = {}
 
 
 _ACTIVE = _Active()
@@ -60,7 +64,7 @@ class _Mode(TorchFunctionMode):
         if run is not func and _torch.is_transformed():  # Such as torch.func inside a forward.
             run = func
         if run is not func and (frame := _torch.checkpoint_frame()) not in (None, self._frame):
-            replay.record(frame, _restored).outer[self._depth] = self.stand_in
+            _Record.of(frame).outer[self._depth] = self.stand_in
         return run(*args, **(kwargs or {}))
 
 
@@ -84,20 +88,42 @@ class _StandingIn:
             mode.__exit__(*error)
 
 
-@contextmanager
-def _restored(record: replay.Record) -> Iterator[None]:
-    """Set up a recomputation as its first pass found things."""
-    bare = [module for module in record.calls if binding.route(module) is None]
-    for module in bare:
-        binding.bind(module, _Override(module, ()))
-    before, _ACTIVE.stand_ins = _ACTIVE.stand_ins, ()
-    try:
-        with _StandingIn(stand_in for _, stand_in in sorted(record.outer.items())):
-            yield
-    finally:
-        _ACTIVE.stand_ins = before
-        for module in filterfalse(handlers, bare):
-            binding.unbind(module)
+class _Record:
+    """What a checkpointed pass has used, so that its recomputation takes the same path.
+
+    A step between the two, or a mode around only one, changes which handlers would run. They save
+    other tensors than torch does, and checkpointing insists on the same ones.
+
+    Attributes:
+        calls: for each module, the handlers of each of its calls.
+        outer: the stand-ins that were at work when the pass began, by their depth.
+    """
+
+    def __init__(self, recompute: Function) -> None:
+        self._recompute = recompute
+        self.calls = defaultdict[nn.Module, list[list[Handler]]](list)
+        self.outer: dict[int, StandIn] = {}
+
+    @staticmethod
+    def of(frame: Any) -> "_Record":
+        """Return a checkpoint's record, which takes the place of its recomputation."""
+        if not isinstance(recompute := _torch.recomputation(frame), _Record):
+            _torch.set_recomputation(frame, recompute := _Record(recompute))
+        return recompute
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        bare = [module for module in self.calls if binding.route(module) is None]
+        for module in bare:
+            binding.bind(module, _Override(module, ()))
+        before = _ACTIVE.stand_ins, _ACTIVE.recalled
+        _ACTIVE.stand_ins, _ACTIVE.recalled = (), {m: iter(own) for m, own in self.calls.items()}
+        try:
+            with _StandingIn(stand_in for _, stand_in in sorted(self.outer.items())):
+                return self._recompute(*args, **kwargs)
+        finally:
+            _ACTIVE.stand_ins, _ACTIVE.recalled = before
+            for module in filterfalse(handlers, bare):
+                binding.unbind(module)
 
 
 def is_traced() -> bool:
@@ -142,11 +168,11 @@ def _run_eagerly(
     if _torch.is_transformed():
         wanted = []
     elif _torch.is_recomputing():
-        wanted = replay.recalled(module)
+        wanted = next(_ACTIVE.recalled.get(module, iter(())), [])
     else:
         wanted = [handler for handler in override.handlers if handler.wants(module, args)]
         if (frame := _torch.checkpoint_frame()) is not None:
-            replay.record(frame, _restored).calls[module].append(wanted)
+            _Record.of(frame).calls[module].append(wanted)
     call = functools.partial(inner, module, *args, **kwargs)
     for handler in wanted:
         call = functools.partial(handler.around, module, call)

@@ -48,20 +48,18 @@ def arrangement(labels: Tensor, sizes: Sizes) -> Arrangement | None:
 
 
 class Placement(NamedTuple):
-    """Which of a block's gates, rows and columns meet which heads, outputs and inputs."""
+    """Which of a block's gates, rows and columns meet which heads, outputs and inputs.
+
+    With neither given, the product's matrix is the block's, entry for entry.
+    """
 
     shape: Sizes
-    own: tuple[Tensor, ...]
-    theirs: tuple[Tensor, ...]
+    own: tuple[Tensor, ...] = ()
+    theirs: tuple[Tensor, ...] = ()
 
     @property
     def is_whole(self) -> bool:
         return not self.own
-
-    @staticmethod
-    def whole(shape: Sizes) -> "Placement":
-        """Return that of a product whose matrix is the block's, entry for entry."""
-        return Placement(shape, (), ())
 
     @staticmethod
     def of(labels: Tensor, sizes: Sizes) -> "Placement | None":
@@ -78,7 +76,7 @@ class Placement(NamedTuple):
             return None
         count = torch.arange(1, labels.numel() + 1, device=labels.device)
         if tuple(labels.shape) == sizes and labels.flatten().equal(count):
-            return Placement.whole(sizes)
+            return Placement(sizes)
         shape = labels.shape[0], labels.shape[1], labels.shape[2]
         return Placement(shape, (gates, rows, columns), (heads, outputs, inputs))
 

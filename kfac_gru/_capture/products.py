@@ -15,7 +15,7 @@ from .._curvature.site import Site
 from .contraction import DESCRIBERS, Product, Roles
 from .forms import Form, Matrix
 from .origin import STANDS_FOR, Route, routes, unmasked
-from .override import Function
+from .override import Function, Handler
 from .placement import Placement, arrangement
 from .recorder import Recorder, Tensors, in_graph_capture
 
@@ -26,7 +26,7 @@ class _Use(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Products:
+class Products(Handler):
     """The handler of any module in whose ``forward`` such a product may come.
 
     Two with the same recorder are equal, so that nested modules see each call once.
@@ -47,9 +47,6 @@ class Products:
 
     def wants(self, module: nn.Module, args: tuple[Any, ...]) -> bool:
         return torch.is_grad_enabled() and not torch.compiler.is_compiling()
-
-    def traceable(self, module: nn.Module) -> None:
-        return None
 
     def around(self, module: nn.Module, call: Callable[[], Any]) -> Any:
         """Let the result of a parametrization stand for its parameter, whatever it computes."""
@@ -109,7 +106,7 @@ class Products:
             return None
         is_usual = not route.moves and roles.term == roles.outputs + roles.inputs
         if is_usual and block.arrangement.is_plain and block.arrangement.shape == roles.sizes:
-            return _Use(site, Placement.whole(roles.sizes))
+            return _Use(site, Placement(roles.sizes))
         key = (
             *route.signature(),
             operand.shape,

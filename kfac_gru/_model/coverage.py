@@ -39,34 +39,28 @@ class Coverage:
                     "default recipe, or name it in exclude= to give it the Adam-style update.",
                     stacklevel=2,
                 )
-        if is_default and not self._has_warned:
-            self._has_warned = _warn_of_few_blocks(plan, grads) or _warn_of_copies(plan, grads)
+        if is_default and not self._has_warned and (message := _complaint(plan, grads)):
+            self._has_warned = True
+            warnings.warn(message, stacklevel=1)
         return lost
 
 
-def _warn_of_few_blocks(plan: Plan, grads: Gradients) -> bool:
+def _complaint(plan: Plan, grads: Gradients) -> str:
+    """Say so if most weights lack the curvature that the user would expect."""
     served = {p for site in plan.sites for b in site.blocks for p in (b.weight, b.bias)}
     trained = [p for p in grads if plan.reasons.get(p) != EXCLUDED]
     missing = [p for p in trained if p not in served]
-    if sum(map(Tensor.numel, missing)) <= max(_FEW_WEIGHTS, sum(map(Tensor.numel, trained)) / 2):
-        return False
-    largest = max(missing, key=Tensor.numel)
-    warnings.warn(
-        f"most weights have no block, such as {plan.names[largest]} of shape {[*largest.shape]}, "
-        "so they train as with Adam. Curvature needs each matrix as a parameter of its own, with "
-        "a dense gradient; name modules in exclude= if this is intended.",
-        stacklevel=2,
-    )
-    return True
-
-
-def _warn_of_copies(plan: Plan, grads: Gradients) -> bool:
+    if sum(map(Tensor.numel, missing)) > max(_FEW_WEIGHTS, sum(map(Tensor.numel, trained)) / 2):
+        most = max(missing, key=Tensor.numel)
+        return (
+            f"most weights have no block, such as {plan.names[most]} of shape {[*most.shape]}, "
+            "so they train as with Adam. Curvature needs each matrix as a parameter of its own, "
+            "with a dense gradient; name modules in exclude= if this is intended."
+        )
     if not plan.captures or any(p in plan.reasons for p in grads) or not plan.findings.forms:
-        return False
-    warnings.warn(
+        return ""
+    return (
         "none of the trained parameters is the model's own, as with master copies. Their curvature "
         "comes from their gradients alone, which trains more slowly: if you can, train the "
-        "model's own parameters, under autocast for mixed precision.",
-        stacklevel=2,
+        "model's own parameters, under autocast for mixed precision."
     )
-    return True

@@ -36,14 +36,10 @@ def parse(stored: Any) -> Header:
         )
     if version < VERSION:
         raise ValueError(f"a state of format version {version} must go through load_state_dict()")
-    counts = [int(stored[name]) for name in _COUNTS]
-    for name, count in zip(_COUNTS, counts, strict=True):
-        require_count(f"a state's {name}", count, 0)
-    step, next_factors, next_roots, skipped = counts
-    recipe, findings, averaged = str(stored["recipe"]), str(stored["findings"]), stored["averaged"]
-    return Header(
-        VERSION, recipe, step, next_factors, next_roots, skipped, findings, bool(averaged)
-    )
+    head = Header(*(kind(stored[name]) for name, kind in Header.__annotations__.items()))
+    for name in _COUNTS:
+        require_count(f"a state's {name}", getattr(head, name), 0)
+    return head
 
 
 def _plain(value: Any) -> Any:

@@ -38,12 +38,9 @@ def load(
         folder = None if data is None else Path(data)
         contents = [read_source(s, folder) for key, s in SOURCES.items() if key.startswith(name)]
     task: Task = getattr(_built_in, name)(shape, *contents, **({"batch": batch} if batch else {}))
-    if batch is not None and (most := _first_batch_size(task)) < batch:
-        raise SetupError(f"task {name} has {most} examples, too few for a batch of {batch}")
+    if batch is not None:
+        first = next(iter(task.batches(Generator())))
+        if (most := len(first[-1] if isinstance(first, tuple) else first)) < batch:
+            raise SetupError(f"task {name} has {most} examples, too few for a batch of {batch}")
     version = f"{shape} {task.version} data={digest(''.join(contents))[:16]}"
     return replace(task, steps=steps or task.steps, version=version)
-
-
-def _first_batch_size(task: Task) -> int:
-    batch = next(iter(task.batches(Generator())))
-    return len(batch[-1] if isinstance(batch, tuple) else batch)

@@ -5,7 +5,7 @@ from typing import ClassVar, Literal
 
 import torch
 
-from .._checks import require_choice, require_count, require_number
+from .._checks import require_choice, require_count, require_number, require_typed_choices
 from ..kernels._activation import NAMES, Activation
 from ..kernels._cell import STOCK, Cell
 
@@ -33,10 +33,7 @@ class _Config:
     def __post_init__(self) -> None:
         for name in ("input_size", "hidden_size", "num_layers"):
             require_count(name, getattr(self, name))
-        require_choice("direction", self.direction, ("forward", "reverse", "concat", "sum"))
-        require_choice("bias", self.bias, ("both", "input", "recurrent", "none"))
-        require_choice("input_mode", self.input_mode, ("linear", "skip"))
-        require_choice("batch_first", self.batch_first, (True, False))
+        require_typed_choices(self)
         require_choice("dtype", self.dtype, _DTYPES)
         require_number("dropout", self.dropout, 0, 1)
         require_number("leaky_relu_slope", self.leaky_relu_slope)
@@ -68,7 +65,7 @@ class _Config:
         return (length * values + states) * batch * itemsize
 
     def _kept_per_unit(self) -> int:
-        raise NotImplementedError
+        return 3 * self._GATES
 
     def _cell(self) -> Cell:
         raise NotImplementedError
@@ -79,6 +76,7 @@ class _Config:
             self.direction in ("forward", "concat")
             and self.bias in ("both", "none")
             and self.input_mode == "linear"
+            and self._cell() in STOCK.values()
         )
 
     def _activations(self) -> tuple[Activation, ...]:
@@ -115,14 +113,8 @@ class RNNConfig(_Config):
     _GATES = 1
     _ACTIVATIONS = ("activation",)
 
-    def _kept_per_unit(self) -> int:
-        return 3
-
     def _cell(self) -> Cell:
         return Cell("rnn", self._activations())
-
-    def _is_stock(self) -> bool:
-        return super()._is_stock() and self.activation in ("tanh", "relu")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -132,14 +124,14 @@ class _GatedConfig(_Config):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        require_choice("layer_norm", self.layer_norm, (True, False))
         require_number("recurrent_dropout", self.recurrent_dropout, 0, 1)
 
     def _is_stock(self) -> bool:
         return super()._is_stock() and not (self.layer_norm or self.recurrent_dropout)
 
-    def _kept_by_options(self) -> int:
-        return (3 * self._GATES + 3) * self.layer_norm + 2 * bool(self.recurrent_dropout)
+    def _kept_per_unit(self) -> int:
+        plain = super()._kept_per_unit()
+        return plain + (plain + 3) * self.layer_norm + 2 * bool(self.recurrent_dropout)
 
     def _shapes(self, layer: int) -> dict[str, tuple[int, ...] | None]:
         shapes, gates = super()._shapes(layer), (self._GATES * self.hidden_size,)
@@ -154,9 +146,6 @@ class LSTMConfig(_GatedConfig):
 
     _GATES = 4
     _ACTIVATIONS = ()
-
-    def _kept_per_unit(self) -> int:
-        return 12 + self._kept_by_options()
 
     def _cell(self) -> Cell:
         return STOCK["lstm"]
@@ -182,9 +171,6 @@ class GRUConfig(_GatedConfig):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        require_choice("reset_after", self.reset_after, (True, False))
-        require_choice("gate_order", self.gate_order, ("reset_first", "update_first"))
-        require_choice("flip_z", self.flip_z, (True, False))
         if self.layer_norm and not self.reset_after:
             raise ValueError(
                 "layer_norm needs reset_after=True: it normalizes the state's product with all "
@@ -194,10 +180,7 @@ class GRUConfig(_GatedConfig):
     def _kept_per_unit(self) -> int:
         # A hard sigmoid or a leaky ReLU keeps its input, besides the output that the cell keeps.
         kinks = sum(a.name in ("hard_sigmoid", "leaky_relu") for a in self._activations())
-        return 9 + kinks + self._kept_by_options()
-
-    def _is_stock(self) -> bool:
-        return super()._is_stock() and self._cell() == STOCK["gru"]
+        return super()._kept_per_unit() + kinks
 
     def _cell(self) -> Cell:
         update_first = self.gate_order == "update_first"
