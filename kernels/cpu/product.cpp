@@ -6,87 +6,115 @@
 
 namespace {
 
-constexpr int kTileRows = 6, kTileVectors = kRegisters / 8;
-constexpr Index kDepth = 256, kBlockRows = 192;
+constexpr bool kIsRoomy = kRegisters == 32;
+constexpr int kTileRows = kIsRoomy ? 6 : 8, kTileVectors = kIsRoomy ? 4 : 3;
+constexpr Index kDepth = kIsRoomy ? 256 : 128, kBlockRows = 192;
+// A tile's sums take up to three quarters of the registers.
+constexpr int tile_rows(Index vectors) { return least(kTileRows, kRegisters * 3 / 4 / vectors); }
 template <class T>
 constexpr Index kPanel = kTileVectors * kLanes<T>;
 template <class T>
-constexpr Index kBlockColumns = 2048 / sizeof(T);
+constexpr Index kBlockColumns = 2048 / sizeof(T) / kPanel<T> * kPanel<T>;
 
 template <class T>
 constexpr Index padded(Index columns) {
   return ceil_div(columns, kLanes<T>) * kLanes<T>;
 }
 
+struct Upcoming {
+  std::uintptr_t at, end;
+};
+thread_local Upcoming upcoming;
+
 template <class T>
-struct Tile {
+struct Tiles {  // c = a panel + plus.
   Matrix<T> a, c, plus;
   const T* panel;
   Index panel_down;
-  std::uintptr_t ahead;  // Memory that a later tile will need.
+  Upcoming& next;
+  bool is_large;  // Whether to fetch its own memory ahead, which only slows a small product.
 };
 
+// Computes `count` tiles, from `row` on.
 template <class T, int kRows, int kVectors>
-void multiply_tile(const Tile<T>& tile, Index row) {
+void multiply_tiles(const Tiles<T>& tiles, Index row, Index count) {
   constexpr Index lanes = kLanes<T>;
-  const Index down = tile.a.down, across = tile.a.across;
-  const Index panel_down = tile.panel_down, end = tile.a.columns * panel_down;
-  const T *a = tile.a[row], *b = tile.panel;
-  std::uintptr_t ahead = tile.ahead;
-  Vector<T> sums[kRows][kVectors];
-  UNROLL for (int i = 0; i < kRows; i++) {
-    UNROLL for (int j = 0; j < kVectors; j++) {
-      sums[i][j] = Vector<T>{};
-      __builtin_prefetch(tile.c[row + i] + j * lanes, 1);
-    }
-  }
-  for (Index k = 0, at = 0; at != end; at += panel_down, k += across, ahead += kVectorBytes) {
-    Vector<T> right[kVectors];
-    UNROLL for (int j = 0; j < kVectors; j++) right[j] = load(b + at + j * lanes);
-    __builtin_prefetch((const void*)ahead, 0, 2);
+  const Index down = tiles.a.down, across = tiles.a.across, depth = tiles.a.columns;
+  const Index c_down = tiles.c.down, plus_down = tiles.plus.down, panel_down = tiles.panel_down;
+  const Index last = tiles.c.columns - (kVectors - 1) * lanes;
+  for (; count--; row += kRows) {
+    const T *a = tiles.a[row], *b = tiles.panel, *const end = b + depth * panel_down;
+    T* c = tiles.c[row];
+    Vector<T> sums[kRows][kVectors];
     UNROLL for (int i = 0; i < kRows; i++) {
-      const Vector<T> left = splat((a + i * down)[k]);
-      UNROLL for (int j = 0; j < kVectors; j++) sums[i][j] += left * right[j];
+      UNROLL for (int j = 0; j < kVectors; j++) sums[i][j] = Vector<T>{};
     }
-  }
-  const Index last = tile.c.columns - (kVectors - 1) * lanes;
-  const Matrix<T> c = tile.c, plus = tile.plus;
-  UNROLL for (int i = 0; i < kRows; i++) {
-    UNROLL for (int j = 0; j < kVectors; j++) {
-      const Index count = j == kVectors - 1 ? last : lanes;
-      if (plus.data) sums[i][j] += load(plus[row + i] + j * lanes, count);
-      store(c[row + i] + j * lanes, sums[i][j], count);
+    const auto add = [&]() __attribute__((always_inline)) {
+      Vector<T> right[kVectors];
+      UNROLL for (int j = 0; j < kVectors; j++) right[j] = load(b + j * lanes);
+      UNROLL for (int i = 0; i < kRows; i++) {
+        const Vector<T> left = splat(a[i * down]);
+        UNROLL for (int j = 0; j < kVectors; j++) sums[i][j] += left * right[j];
+      }
+      b += panel_down, a += across;
+    };
+    if (std::uintptr_t at = tiles.next.at; at < tiles.next.end) {
+      UNROLL for (int i = 0; i < 12; i++, at += 64) __builtin_prefetch((const void*)at, 0, 2);
+      tiles.next.at = at;
     }
+    if (tiles.is_large) {
+      UNROLL for (int i = 0; i < kRows; i++) {
+        UNROLL for (int j = 0; j < kVectors; j++) __builtin_prefetch(c + i * c_down + j * lanes, 1);
+      }
+    }
+    // The first tiles each fetch a part of the next panel.
+    if (const Index part = row / kRows; tiles.is_large && part < kTileVectors) {
+      auto ahead = (std::uintptr_t)b + (kVectors + part) * depth * kVectorBytes;
+      for (; b != end; ahead += kVectorBytes) __builtin_prefetch((const void*)ahead, 0, 2), add();
+    } else {
+      _Pragma("GCC unroll 2") while (b != end) add();
+    }
+    const auto finish = [&](Index rest) __attribute__((always_inline)) {
+      // All loads come first: one that reaches into a row just stored would have to wait.
+      if (const T* plus = tiles.plus.row_range(row, kRows).data) {
+        UNROLL for (int i = 0; i < kRows; i++, plus += plus_down) {
+          UNROLL for (int j = 0; j < kVectors; j++)
+            sums[i][j] += load(plus + j * lanes, j == kVectors - 1 ? rest : lanes);
+        }
+      }
+      UNROLL for (int i = 0; i < kRows; i++, c += c_down) {
+        UNROLL for (int j = 0; j < kVectors; j++)
+          store(c + j * lanes, sums[i][j], j == kVectors - 1 ? rest : lanes);
+      }
+    };
+    last >= lanes ? finish(lanes) : finish(last);
   }
 }
 
 template <class T, std::size_t... kShape>
 constexpr auto tile_table(std::index_sequence<kShape...>) {
-  return std::array{multiply_tile<T, kShape % kTileRows + 1, kShape / kTileRows + 1>...};
+  return std::array{multiply_tiles<T, least(kShape % kTileRows + 1, tile_rows(kShape / kTileRows + 1)),
+                                   kShape / kTileRows + 1>...};
 }
 
 // c = a slab + plus, for at most kDepth columns of `a`. With a stride `down`, the slab is a plain
 // matrix of whole vectors.
 template <class T>
 void multiply_slab(Matrix<T> c, Matrix<T> a, const T* slab, Matrix<T> plus, Index down = 0) {
-  static constexpr auto tiles = tile_table<T>(std::make_index_sequence<kTileRows * kTileVectors>());
-  // Tiles of nearly equal height: a last one of a single row would run at a fraction of the speed.
-  const Index count = ceil_div(c.rows, kTileRows), height = c.rows / count, taller = c.rows % count;
-  Tile<T> tile{a, c, plus, nullptr, 0, 0};
+  static constexpr auto table = tile_table<T>(std::make_index_sequence<kTileRows * kTileVectors>());
+  Tiles<T> tiles{a, c, plus, nullptr, 0, upcoming, c.columns >= kBlockColumns<T>};
   for (Index column = 0; column < c.columns; column += kPanel<T>) {
     const Index width = least(kPanel<T>, c.columns - column), vectors = ceil_div(width, kLanes<T>);
-    tile.c.data = c.data + column, tile.c.columns = width;
-    if (plus.data) tile.plus.data = plus.data + column;
-    tile.panel = slab + column * (down ? 1 : a.columns);
-    tile.panel_down = down ? down : vectors * kLanes<T>;
-    for (Index i = 0, row = 0; i < count; i++) {
-      const Index rows = height + (i < taller);
-      // The first tiles each fetch a part of the next panel.
-      const Index part = vectors + least(i, kTileVectors - 1);
-      tile.ahead = (std::uintptr_t)tile.panel + part * a.columns * kVectorBytes;
-      tiles[(vectors - 1) * kTileRows + rows - 1](tile, row);
-      row += rows;
-    }
+    tiles.c.data = c.data + column, tiles.c.columns = width;
+    if (plus.data) tiles.plus.data = plus.data + column;
+    tiles.panel = slab + column * (down ? 1 : a.columns);
+    tiles.panel_down = down ? down : vectors * kLanes<T>;
+    // Tiles of nearly equal height: a last one of a single row would run at a fraction of the speed.
+    const int rows = c.rows, count = (rows - 1) / tile_rows(vectors) + 1;
+    const int height = rows / count, taller = rows % count;
+    const auto* const own = &table[(vectors - 1) * kTileRows + height - 1];
+    if (taller) own[1](tiles, 0, taller);
+    own[0](tiles, taller * (height + 1), count - taller);
   }
 }
 
@@ -134,10 +162,9 @@ void pack_slab(T* slab, Matrix<T> b) {
   }
 }
 
-// Copies a transposed block, whose columns may lie a power of two apart and so share one set of
-// the cache. Adds the sums of its rows to `sums`, or with `first` stores them.
+// Copies a transposed block, whose columns lie far apart or share few sets of the cache.
 template <class T>
-Matrix<T> gather(T* to, Matrix<T> a, T* sums, bool first) {
+Matrix<T> gather(T* to, Matrix<T> a) {
   constexpr Index lanes = kLanes<T>, line = 64 / sizeof(T);
   const Index stride = (ceil_div(a.rows, line) | 1) * line;
   const Index whole = a.rows / lanes * lanes;
@@ -147,17 +174,26 @@ Matrix<T> gather(T* to, Matrix<T> a, T* sums, bool first) {
     for (Index i = 0; i < whole; i += lanes) store(row + i, load_column(from + i, a.across));
     if (whole < a.rows) store(row + whole, load_column(from + whole, a.across, a.rows - whole));
   }
-  for (Index i = 0; sums && i < a.rows; i += lanes) {
+  return {to, a.rows, a.columns, 1, stride};
+}
+
+// Adds the sums of a transposed block's rows to `sums`, or with `first` stores them.
+template <class T>
+void sum_rows(T* sums, Matrix<T> a, bool first) {
+  constexpr Index lanes = kLanes<T>;
+  for (Index i = 0; i < a.rows; i += lanes) {
     double totals[lanes] = {};  // Floats alone would round more than torch's sum of sums does.
-    for (Index k = 0; k < a.columns; k += 4) {
-      const auto term = [&](Index j) { return j < a.columns ? load(to + j * stride + i) : Vector<T>{}; };
-      const Vector<T> part = (term(k) + term(k + 1)) + (term(k + 2) + term(k + 3));
+    for (Index k = 0; k < a.columns; k += 8) {
+      const auto term = [&](Index j) {
+        return j < a.columns ? load(a[i] + j * a.across, a.rows - i) : Vector<T>{};
+      };
+      const auto four = [&](Index j) { return (term(j) + term(j + 1)) + (term(j + 2) + term(j + 3)); };
+      const Vector<T> part = four(k) + four(k + 4);
       for (Index lane = 0; lane < lanes; lane++) totals[lane] += part[lane];
     }
     for (Index lane = 0; lane < least(lanes, a.rows - i); lane++)
       sums[i + lane] = T((first ? 0 : sums[i + lane]) + totals[lane]);
   }
-  return {to, a.rows, a.columns, 1, stride};
 }
 
 struct alignas(64) Scratch {
@@ -179,8 +215,9 @@ void multiply_here(Matrix<T> c, Matrix<T> a, Matrix<T> b, Matrix<T> plus, T* sum
           return m.row_range(row, height).column_range(column, width);
         };
         Matrix<T> left = a.row_range(row, height).column_range(k, depth);
-        T* const wanted = sums && !column ? sums + row : nullptr;
-        if (wanted || a.across != 1) left = gather(block, left, wanted, k == 0);
+        if (const Index apart = a.across * sizeof(T); apart >= 2048 || apart % 512 == 0)
+          left = gather(block, left);
+        if (sums && !column) sum_rows(sums + row, left, k == 0);
         multiply_slab(part(c), left, slab, part(k ? c : plus));
       }
     }
@@ -274,6 +311,10 @@ void multiply_in_place(Matrix<T> c, Matrix<T> a, Matrix<T> b, Matrix<T> plus) {
 }
 
 }  // namespace
+
+void fetch_meanwhile(std::uintptr_t address, Index bytes) {
+  upcoming = {address, bytes <= 1 << 18 ? address + bytes : 0};  // More would not stay in the cache.
+}
 
 template <class T>
 Packed<T>::Packed(const Threads& threads, Matrix<T> b, bool copy)

@@ -44,6 +44,10 @@ class Buffer {
   T* data() const { return (T*)(bytes_.get() + -(std::uintptr_t)bytes_.get() % 64); }
 };
 
+// Names memory that this thread will soon need, and that need not be valid. Its products fetch a
+// few lines of it with each tile, while they are bound by arithmetic.
+void fetch_meanwhile(std::uintptr_t address, Index bytes);
+
 // A right-hand side, copied into the order in which products read it.
 template <class T>
 class Packed {

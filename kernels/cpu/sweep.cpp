@@ -53,6 +53,8 @@ void for_each_step(const Threads& threads, const Layer& layer, Index gates, bool
       const auto rows = [&](void* data, Index width, Index from) {
         return dense<T>(data, 0, width).row_range(from, live);
       };
+      const Index bytes = layer.keeps * layer.kept * sizeof(T), next = descending ? row - size : row + size;
+      fetch_meanwhile((std::uintptr_t)layer.reserve + next * bytes, live * bytes);
       visit(Step<T>{rows(layer.reserve, layer.kept, layer.keeps ? row : first),
                     rows(layer.y, layer.state, row), rows(layer.h, layer.state, first),
                     rows(layer.c, layer.hidden, first), rows(layer.mask, layer.state, first),
