@@ -1,6 +1,6 @@
 """Autocast and 16-bit tensors on the CPU kernels, which compute them in float32.
 
-Only the results are rounded, to the types that torch's own have.
+The results are rounded to the types that torch's own have. ``cpu/bfloat16.py`` is the exception.
 """
 
 from collections.abc import Iterable, Sequence

@@ -47,7 +47,7 @@ struct Layer {
   const Index* sizes;  // The number of live sequences at each time step.
   // Forward writes the outputs to `y`, and turns the initial states in `h` and `c` into the final
   // ones. Backward reads the outputs' gradients, if any, and turns the final states' gradients into
-  // the initial states'.
+  // the initial states'. With no `x`, forward finds the input's terms in the reserve.
   void *reserve, *y, *x, *h, *c;
   void *weight_ih, *weight_hh, *bias_ih, *bias_hh, *weight_hr;
   void *norm_ih, *norm_hh, *norm_c, *bias_c, *mask;

@@ -10,6 +10,7 @@ from torch._subclasses import FakeTensorMode
 
 from kfac_gru import KFAC, fuse
 from kfac_gru import nn as variants
+from kfac_gru.kernels.cpu import bfloat16, sweep
 
 from ..cases import CELLS, KINDS, Case, assert_factors, paths
 from .test_cpu_sweep import is_fused
@@ -59,6 +60,37 @@ def test_types_errors_and_factors(no_onednn, kind, dtype):
         for part in (slice(values), slice(values, None)):
             assert error(ours[part], exact[part]) <= error(theirs[part], exact[part])
         assert_factors(optimizer, tape, 2 * torch.finfo(BRAIN if dtype == SINGLE else dtype).eps)
+
+
+@pytest.fixture
+def products(monkeypatch):
+    """Choose torch's bfloat16 products at any size and on any CPU, and list their uses."""
+    calls, honest = [], bfloat16.input_terms
+    monkeypatch.setattr(bfloat16, "_is_fast", lambda: True)
+    monkeypatch.setattr(bfloat16, "_LEAST_WIDTH", 0)
+    monkeypatch.setattr(bfloat16, "_LEAST_ROWS", 0)
+    monkeypatch.setattr(bfloat16, "input_terms", lambda *own: calls.append(honest(*own)))
+    return calls
+
+
+@pytest.mark.parametrize("dtype", [SINGLE, BRAIN])
+@pytest.mark.parametrize("kind", KINDS)
+def test_the_same_with_bfloat16_products(no_onednn, products, kind, dtype):
+    test_types_errors_and_factors(no_onednn, kind, dtype)
+    assert products or kind in ("lstm_proj", "gru_variant", "rnn_variant")
+
+
+def test_bfloat16_products_serve_inference_too_and_no_other_type(products, monkeypatch):
+    monkeypatch.setattr(sweep, "_INFERENCE_ROWS", 20)
+    layer, x = fuse(nn.GRU(3, 9, bidirectional=True)), torch.randn(5, 9, 3)
+    with torch.autocast("cpu", HALF):
+        exact = layer(x)[0]
+    assert layer(x)[0].equal(exact)
+    assert not products
+    y = under(True, layer)(x)[0]
+    assert not y.equal(exact)
+    with torch.no_grad():
+        torch.testing.assert_close(under(True, layer)(x)[0], y)
 
 
 LAYERS = {
