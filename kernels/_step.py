@@ -17,6 +17,7 @@ from .cuda import launch
 _Constants, _Input, _Part, _Item = map(record, ("Constants", "Input", "Part", "Item"))
 _SUMS_BYTES, _CONTROL_BYTES = (ctypes.sizeof(record(name)) for name in ("Sums", "Control"))
 _STAGES = numbering("Stage")
+_RESIDENT_WARPS = 24  # On each multiprocessor, as the bounds in `step.cu` allow.
 _WORDS = np.dtype([("word", np.int64, 480)])
 
 
@@ -72,8 +73,14 @@ class NativeStep:
                 self._host_inputs
             )
             setattr(part, name, self._inputs.data_ptr() + offset)
-        # A row takes a warp's width of time, however short it is. A CPU's products want many rows.
-        values, least_rows = (2**12, 1) if self._on_cuda else (2**14, 24)
+        if part.length:
+            part.columns = 2**8 if self._on_cuda else 2**10
+            part.rows = -(-part.length // part.columns)
+        values, least_rows = 2**14, 24  # A CPU's products want many rows.
+        if self._on_cuda:  # A gate is spread over as many warps as the GPU holds at once.
+            warps = launch.multiprocessors(self._like) * _RESIDENT_WARPS
+            values, least_rows = 2**8, -(-part.rows // warps)
+        # A row takes a warp's width of time, however short it is.
         part.piece_rows = max(least_rows, values // max(32, part.columns))
         part.sums = self._allocate(part.gates * _pieces(part) * _SUMS_BYTES)
         part.control = self._allocate(part.gates * _CONTROL_BYTES)

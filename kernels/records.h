@@ -98,6 +98,7 @@ struct Part {  // A block with its state, or a parameter that has no block.
   long long gates;
   long long rows;     // Of each gate.
   long long columns;  // Without the bias.
+  long long length;   // If not zero, the rows are a cut of this many entries, and the last is short.
   double rate_factor;
   double shrinkage;
   double row_power;

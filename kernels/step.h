@@ -8,6 +8,7 @@
 //   Lanes<T>           what a member holds at once: a vector, or one number
 //   each<T>(n, body)   calls `body(at)` for the lanes of [0, n) that fall to this member. `at(array)`
 //                      reads them, with zeros past the end, and `at.put(array, lanes)` writes them
+//   Held<Record>       a copy of a record, or a reference to it
 //   absolute, root     of lanes
 //   total(lanes)       the team's sum
 //   EACH(i, n)         a loop over single numbers that the team shares; `total` adds those up too
@@ -62,7 +63,7 @@ struct Span {
 // The rows of a piece, which are counted within the gate's gradient.
 template <class T>
 struct Piece {
-  const Part<T> part;
+  Held<Part<T>> part;
   const index_t gate, first, end;
 
   FUNCTION Piece(const Part<T>& whole, Item item)
@@ -89,8 +90,9 @@ struct Piece {
     const auto from = [](auto* array, index_t place) { return array ? array + place : array; };
     const index_t own = in_weight(row), start = own * part.columns, left = gate * width(part);
     const Input<T>*const weight = part.weight, *const bias = part.bias;
+    const index_t count = part.length && part.length - start < part.columns ? part.length - start : part.columns;
     if (weight->grad)
-      body(Span<T>{weight, part.columns, 0, weight->weight + start, part.momentum + start,
+      body(Span<T>{weight, count, 0, weight->weight + start, part.momentum + start,
                    from(part.previous, start), part.average + start, from(part.anchor, start),
                    from(part.square, start), weight->grad + in_gradient(row) * part.columns,
                    from(part.scales, left)});
@@ -169,7 +171,8 @@ FUNCTION void settle(const Part<T>& part, const Constants& c, index_t gate) {
   control.share = share_of(steps, c);
   follow(part.gradient_square[gate], kept, control.share);
   if (!part.square) follow(part.entries[gate], sums.entries, control.share);
-  const double entries = part.square ? double(row_count(part) * part.columns) : part.entries[gate];
+  const index_t length = part.length ? part.length : row_count(part) * part.columns;
+  const double entries = part.square ? double(length) : part.entries[gate];
   control.rms = sqrt(part.gradient_square[gate] / entries);
   if (part.square) return;
 
@@ -195,7 +198,7 @@ template <class T>
 FUNCTION void look_ahead(const Part<T>& part, const Constants& c, Item item) {
   if (part.square) return;
   const Piece<T> piece(part, item);
-  const Control control = part.control[item.gate];
+  Held<Control> control = part.control[item.gate];
   const T clip = T(control.clip), stale = T(c.NEGLIGIBLE * control.rms);
   const bool whole = part.weight->grad && (!part.bias || part.bias->grad);
   const Lanes<T> zero{}, one = zero + 1;
@@ -260,7 +263,7 @@ FUNCTION void rescale(const Part<T>& part, index_t gate) {
 
 template <class T>
 FUNCTION void apply_adam(const Span<T>& s, const Part<T>& part, const Constants& c) {
-  const Control control = *part.control;
+  Held<Control> control = *part.control;
   const double beta = s.input->momentum, steps = *part.steps, rate = rate_of(*s.input);
   const T fresh = T((1 - beta) / (1 - pow(beta, steps)));
   const T share = T(1 / c.HORIZON / (1 - pow(1 - 1 / c.HORIZON, steps)));
@@ -280,13 +283,14 @@ FUNCTION void apply_adam(const Span<T>& s, const Part<T>& part, const Constants&
 }
 
 // What a step does to one row of a block.
+template <class T>
 struct Row {
-  double size, stretch, fresh, decay, anchored, recent, onward;
+  T size, stretch, fresh, decay, anchored, recent, onward;
 };
 
 // Advances the row's own state.
 template <class T>
-FUNCTION Row advance(const Piece<T>& piece, const Control& control, const Constants& c, index_t row) {
+FUNCTION Row<T> advance(const Piece<T>& piece, const Control& control, const Constants& c, index_t row) {
   const Part<T>& part = piece.part;
   const index_t own = piece.in_weight(row);
   const double gap = piece.gap(row), left = faded(control.fresh, gap - 1);
@@ -299,7 +303,7 @@ FUNCTION Row advance(const Piece<T>& piece, const Control& control, const Consta
     part.row_steps[own] = part.steps[piece.gate], part.row_square[own] = square;
     part.row_age[own] = age, part.row_visits[own] = visits;
   }
-  Row found;
+  Row<T> found;
   found.size = part.rate_factor * control.size / (control.rms * sqrt(1 + age));
   found.stretch = control.stretch * (part.row_power == 0.5 ? 1 / sqrt(damped) : pow(damped, T(-part.row_power)));
   if (gap > 1) found.stretch *= left + (1 - left) / sqrt(1 - part.weight->momentum);
@@ -312,7 +316,7 @@ FUNCTION Row advance(const Piece<T>& piece, const Control& control, const Consta
 template <class T>
 FUNCTION void apply(const Part<T>& part, const Constants& c, Item item) {
   const Piece<T> piece(part, item);
-  const Control control = part.control[item.gate];
+  Held<Control> control = part.control[item.gate];
   const bool is_block = control.moves && !part.square;
   const Lanes<T> zero{}, one = zero + 1;
   const T clip = T(control.clip), usual = T(sqrt(double(width(part)))), most_boost = T(sqrt(c.HORIZON));
@@ -325,7 +329,7 @@ FUNCTION void apply(const Part<T>& part, const Constants& c, Item item) {
   const bool alike = total(large) == 0;
   for (index_t row = piece.first; row < piece.end; row++) {
     const bool idle = !control.moves || piece.kind(row) == kIdle;
-    const Row own = is_block && !idle ? advance(piece, control, c, row) : Row{};
+    const Row<T> own = is_block && !idle ? advance(piece, control, c, row) : Row<T>{};
     piece.spans(row, [&](const Span<T>& s) {
       const double rate = rate_of(*s.input);
       const T kept = T(1 - rate * s.input->weight_decay), size = T(rate * own.size);

@@ -19,6 +19,9 @@ using std::sqrt;
 template <class T>
 using Lanes = Vector<T>;
 
+template <class Record>
+using Held = const Record;  // No store can then change it.
+
 template <class T, bool kWhole>
 struct At {
   Index first, count;

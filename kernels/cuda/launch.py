@@ -48,6 +48,13 @@ def serves(tensor: Tensor) -> bool:
     return tensor.is_cuda and tensor.dtype in DTYPES and _cupy_works(tensor.device)
 
 
+def multiprocessors(like: Tensor) -> int:
+    """Count those of a tensor's GPU. Any other device is one."""
+    if not like.is_cuda:
+        return 1
+    return int(torch.cuda.get_device_properties(like.device).multi_processor_count)
+
+
 _PROVEN: dict[tuple[str, torch.device, torch.dtype], bool] = {}
 
 

@@ -4,7 +4,7 @@
 #endif
 
 #define FUNCTION __device__ inline
-#define EACH(i, n) for (index_t i = threadIdx.x % WARP; i < (n); i += WARP)
+#define EACH(i, n) _Pragma("unroll 1") for (index_t i = threadIdx.x % WARP; i < (n); i += WARP)
 #define LEADER (threadIdx.x % WARP == 0)
 
 FUNCTION void converge() { __syncwarp(); }
@@ -21,6 +21,9 @@ FUNCTION real_t root(real_t x) { return sqrt(x); }
 template <class T>
 using Lanes = T;
 
+template <class Record>
+using Held = const Record&;  // A copy would stay in registers.
+
 struct At {
   index_t i;
 
@@ -36,8 +39,10 @@ FUNCTION void each(index_t n, const Body& body) {
 #include "step.h"
 
 // `live` is null, or points at a zero if the step is to change nothing.
-extern "C" __global__ void step(const Part<real_t>* parts, const Constants* constants,
-                                const real_t* live, index_t stage, const Item* items, index_t count) {
+// In float32 three blocks fit a multiprocessor, with 80 registers for each thread.
+extern "C" __global__ void __launch_bounds__(256, sizeof(real_t) == 4 ? 3 : 2)
+    step(const Part<real_t>* parts, const Constants* constants, const real_t* live, index_t stage,
+         const Item* items, index_t count) {
   if (live && *live == 0) return;
   FOR_EACH_INDEX(thread, count * WARP) {
     const Item item = items[thread / WARP];

@@ -99,6 +99,8 @@ def _fields(part: Part) -> Fields:
         fields |= {"row_power": part.row_power, "shrinkage": part.shrinkage}
         fields |= {"aging": part.aging}
         fields |= {f"bias_{n}": tensor for saved in part.saved[1:] for n, tensor in saved.items()}
+    elif not part.is_sparse:
+        fields["length"] = part.shape[2]
     return fields
 
 

@@ -84,10 +84,7 @@ class Part:
             return self.block.arrangement.shape
         if self.is_sparse:
             return 1, len(self.weight), self.weight.shape[1]
-        # Any cut serves Adam's step, and a row is one warp's work on a GPU.
-        size, shape = (real := as_real(self.weight)).numel(), real.shape
-        columns = math.gcd(size, 1024) if size % 32 == 0 else shape[-1:].numel()
-        return 1, size // columns, columns
+        return 1, 1, as_real(self.weight).numel()
 
     @property
     def is_turned(self) -> bool:

@@ -12,6 +12,7 @@ from .parts import ENTRY_STATE, GATE_STATE, ROW_STATE
 from .stages import Given, Memory, adam_step, block_step
 
 _SHAPE = _GATES, _ROWS, _COLUMNS = 2, 70, 70
+_LENGTH = 300  # More than a row of the kernel's, and no multiple of one.
 _GROUP = {"lr": 0.5, "momentum": 0.5, "weight_decay": 0.0}
 
 
@@ -30,18 +31,18 @@ def _trial(like: Tensor, native: bool) -> Tensor:
     def zeros(names: tuple[str, ...], *shape: int) -> dict[str, Tensor]:
         return {name: like.new_zeros(shape) for name in names}
 
-    weight, lone, scales = draw(*_SHAPE), draw(1, 3, 5), draw(_GATES, 1, _COLUMNS).exp()
+    weight, lone, scales = draw(*_SHAPE), draw(1, 1, _LENGTH), draw(_GATES, 1, _COLUMNS).exp()
     gain = draw(_GATES, 1, 1).exp()
     state = zeros((*ENTRY_STATE, "anchor"), *_SHAPE) | zeros(GATE_STATE, _GATES, 1, 1)
     state |= zeros(ROW_STATE, _GATES, _ROWS, 1)
-    adam = zeros(("momentum", "square", "average"), 1, 3, 5) | zeros(
+    adam = zeros(("momentum", "square", "average"), 1, 1, _LENGTH) | zeros(
         ("steps", "gradient_square"), 1, 1, 1
     )
     work = like.new_zeros(_SHAPE)
     block = {"gates": _GATES, "rows": _ROWS, "columns": _COLUMNS, "gate_stride": work.stride(0)}
     layouts = [
         Layout([weight], {**state, **block, "rate_factor": 1, "shrinkage": 0.01, "row_power": 0.5}),
-        Layout([lone], {**adam, "gates": 1, "rows": 3, "columns": 5, "rate_factor": 1}),
+        Layout([lone], {**adam, "gates": 1, "length": _LENGTH, "rate_factor": 1}),
     ]
     layouts[0].fields |= {
         "scales": scales,
@@ -54,7 +55,7 @@ def _trial(like: Tensor, native: bool) -> Tensor:
     rate, beta = _GROUP["lr"], _GROUP["momentum"]
     given = Given(scales, gain, 0.01 * gain**2, lambda m: m, 0.5, like.new_full((), rate), beta, 0)
     for pull in (1, 1, 2, -2, 2):
-        grad, lone_grad = draw(*_SHAPE) + pull, draw(1, 3, 5)
+        grad, lone_grad = draw(*_SHAPE) + pull, draw(1, 1, _LENGTH)
         if kernel is None:
             descend = partial(weight.sub, alpha=rate)
             weight.copy_(block_step(weight, grad, Memory(**state), given, descend))

@@ -13,6 +13,7 @@ from kfac_gru.kernels.cuda import launch as _launch
 PRELUDE = """
 #define __device__
 #define __global__
+#define __launch_bounds__(...)
 #define WARP 1
 #define __syncwarp()
 #define __shfl_xor_sync(mask, value, lanes) 0
@@ -27,7 +28,19 @@ extern "C" void place(unsigned block, unsigned blocks, unsigned thread, unsigned
 @cache
 def build(source, folder, prelude=PRELUDE, level="-O1"):
     library = folder / f"{abs(hash(prelude + source))}.so"
-    command = ["c++", level, "-Wall", "-Werror", "-shared", "-fPIC", "-xc++", "-", "-o", library]
+    command = [
+        "c++",
+        level,
+        "-Wall",
+        "-Wno-unknown-pragmas",
+        "-Werror",
+        "-shared",
+        "-fPIC",
+        "-xc++",
+        "-",
+        "-o",
+        library,
+    ]
     subprocess.run(command, input=prelude + source, text=True, check=True)
     return ctypes.CDLL(str(library))
 

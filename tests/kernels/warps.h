@@ -6,6 +6,7 @@
 
 #define __device__
 #define __global__
+#define __launch_bounds__(...)
 #define WARP 32
 
 struct { unsigned int x; } blockIdx, blockDim, threadIdx, gridDim;

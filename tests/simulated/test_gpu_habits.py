@@ -96,17 +96,6 @@ def test_tf32_is_left_as_it_was_through_either_interface():
     assert done.returncode == 0, done.stderr
 
 
-def test_a_table_with_one_row_is_cut_into_many():
-    table = nn.Parameter(torch.zeros(1, 64, 768))
-    optimizer, table.grad = (
-        KFAC(nn.ParameterList([table]), exclude=nn.ParameterList),
-        torch.ones_like(table),
-    )
-    optimizer.step()
-    assert optimizer._engine.workspace["stepper"].native._parts[0].shape == (1, 48, 1024)
-    torch.testing.assert_close(table, torch.full_like(table, -0.01))
-
-
 def test_a_gpu_with_no_cupy_is_told_what_to_install(monkeypatch):
     monkeypatch.setitem(sys.modules, "cupy", None)
     monkeypatch.setattr(torch.version, "cuda", "12.8")

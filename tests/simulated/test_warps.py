@@ -1,13 +1,16 @@
 """The CUDA step with warps of 32 lanes, each lane a fiber that runs until its next rendezvous."""
 
 import copy
+from contextlib import nullcontext
 
 import pytest
 import torch
 from torch import nn
 
-from kfac_gru import KFAC
+from kfac_gru import KFAC, _constants
 from kfac_gru._update import trial
+from kfac_gru.kernels._step import Layout, NativeStep
+from kfac_gru.kernels.cuda import launch
 
 from ..kernels import host
 from ..loops import assert_same
@@ -41,6 +44,23 @@ def test_the_step_equals_its_twin_in_either_order_of_lanes(
             own.gru.weight_ih_l0.data.clamp_(-0.5, 0.5)
         assert (optimizer._engine.workspace["stepper"].native is not None) == kernels
     assert_same(model, twin, 1e-9)
+
+
+@pytest.mark.parametrize(
+    ("layout", "least", "most"),
+    [
+        ({"gates": 1, "length": 50_257}, 190, 200),
+        ({"gates": 1, "rows": 50_257, "columns": 768}, 3000, 132 * 24),
+        ({"gates": 12, "rows": 512, "columns": 512}, 132 * 24, 12 * 512),
+    ],
+)
+def test_how_many_warps_an_h100_gets(layout, least, most, monkeypatch):
+    threads, like = [], torch.zeros(1)
+    monkeypatch.setattr(launch, "serves", lambda _: True)
+    monkeypatch.setattr(launch, "multiprocessors", lambda _: 132)
+    monkeypatch.setattr(launch, "kernel", lambda *_: nullcontext(lambda n, *_: threads.append(n)))
+    NativeStep([Layout([like], layout)], vars(_constants), like).run(1.0, lambda: None)
+    assert least <= threads[-1] / 32 <= most
 
 
 def test_lanes_that_part_are_noticed(tmp_path):
