@@ -33,57 +33,47 @@ class Gru {
   void forward(const Step<T>& step) const {
     const Index n = layer_.hidden, reset = layer_.update_first * n, update = n - reset;
     const bool after = layer_.reset_after, flip = layer_.flip_z;
-    const auto [of_reset, of_update, of_new] = layer_.activations;
+    const Activation *own = layer_.activations, of_reset = own[0], of_update = own[1], of_new = own[2];
     const Matrix<T> bias = repeated<T>(norm_ ? nullptr : layer_.bias_hh, 3 * n);
     const Matrix<T> input = step.mask.data ? step.reserve.column_range(layer_.at_masked, n) : step.h;
     if (step.mask.data) apply_mask(input, step.mask, step.h, false);
     gates_.multiply(step.scratch.column_range(0, cut_), input, bias);
-    for (Index row = 0; row < step.h.rows; row++) {
-      T *kept = step.reserve[row], *term = step.scratch[row], *h = input[row];
-      if (norm_) norm_.forward(term, kept + layer_.at_norm_hh);
-      FOR_LANES(at, n) {
-        const auto r = of_reset(at(kept + reset) + at(term + reset));
-        const auto i = of_update(at(kept + update) + at(term + update));
-        at.set(kept + 3 * n, after ? at(term + 2 * n) : r * at(h));
-        at.set(kept + reset, r), at.set(kept + update, i);
-      }
-    }
+    for (Index row = 0; norm_ && row < step.h.rows; row++)
+      norm_.forward(step.scratch[row], step.reserve[row] + layer_.at_norm_hh);
+    for_each_place<T>(step.h.rows, n, PLACE {
+      T *kept = step.reserve[row], *term = step.scratch[row];
+      const auto r = of_reset(at(kept + reset) + at(term + reset));
+      const auto i = of_update(at(kept + update) + at(term + update));
+      at.set(kept + 3 * n, after ? at(term + 2 * n) : r * at(input[row]));
+      at.set(kept + reset, r), at.set(kept + update, i);
+    });
     if (!after) {
       new_.multiply(step.scratch.column_range(2 * n, n), step.reserve.column_range(3 * n, n),
                     bias.column_range(2 * n, n));
     }
-    for (Index row = 0; row < step.h.rows; row++) {
-      T *kept = step.reserve[row], *term = step.scratch[row] + 2 * n;
-      T *h = step.h[row], *y = step.y[row];
-      FOR_LANES(at, n) {
-        const auto i = at(kept + update), before = at(h);
-        const auto fresh = of_new(at(kept + 2 * n) + (after ? at(kept + reset) * at(term) : at(term)));
-        const auto next = flip ? before + i * (fresh - before) : fresh + i * (before - fresh);
-        at.set(kept + 2 * n, fresh), at.set(kept + 4 * n, before);
-        at.set(h, next), at.set(y, next);
-      }
-    }
+    for_each_place<T>(step.h.rows, n, PLACE {
+      T *kept = step.reserve[row], *term = step.scratch[row] + 2 * n, *h = step.h[row];
+      const auto i = at(kept + update), before = at(h);
+      const auto fresh = of_new(at(kept + 2 * n) + (after ? at(kept + reset) * at(term) : at(term)));
+      const auto next = flip ? before + i * (fresh - before) : fresh + i * (before - fresh);
+      at.set(kept + 2 * n, fresh), at.set(kept + 4 * n, before);
+      at.set(h, next), at.set(step.y[row], next);
+    });
   }
 
   void backward(const Step<T>& step) const {
     const Index n = layer_.hidden, reset = layer_.update_first * n, update = n - reset;
     const bool after = layer_.reset_after, flip = layer_.flip_z;
-    const auto [of_reset, of_update, of_new] = layer_.activations;
-    for (Index row = 0; row < step.h.rows; row++) {
+    const Activation *own = layer_.activations, of_reset = own[0], of_update = own[1], of_new = own[2];
+    for_each_place<T>(step.h.rows, n, PLACE {
       T *kept = step.reserve[row], *carry = step.h[row], *dy = step.y.row_range(row, 1).data;
-      FOR_LANES(at, n) {
-        const auto dh = at(carry) + at.or_zero(dy), i = at(kept + update), fresh = at(kept + 2 * n);
-        const auto gated = dh * i, rest = dh * (1 - i), di = dh * (at(kept + 4 * n) - fresh);
-        const auto g_new = of_new.backward(fresh, flip ? gated : rest);
-        at.set(kept + update, of_update.backward(i, flip ? -di : di));
-        at.set(kept + 2 * n, g_new), at.set(carry, flip ? rest : gated);
-        if (after) {
-          const auto r = at(kept + reset);
-          at.set(kept + reset, of_reset.backward(r, g_new * at(kept + 3 * n)));
-          at.set(kept + 3 * n, g_new * r);
-        }
-      }
-    }
+      const auto r = at(kept + reset), i = at(kept + update), fresh = at(kept + 2 * n), term = at(kept + 3 * n);
+      const auto dh = at(carry) + at.or_zero(dy), di = dh * (at(kept + 4 * n) - fresh);
+      const auto gated = dh * i, rest = dh * (1 - i), g_new = of_new.backward(fresh, flip ? gated : rest);
+      at.set(kept + update, of_update.backward(i, flip ? -di : di));
+      at.set(kept + 2 * n, g_new), at.set(carry, flip ? rest : gated);
+      if (after) at.set(kept + reset, of_reset.backward(r, g_new * term)), at.set(kept + 3 * n, g_new * r);
+    });
     // The gradient that returns through the products goes straight into the carry, unless masked.
     const bool masked = step.mask.data;
     const Matrix<T> back = masked ? step.scratch.column_range(n, n) : step.h;

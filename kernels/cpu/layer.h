@@ -47,7 +47,7 @@ struct Layer {
   const Index* sizes;  // The number of live sequences at each time step.
   // Forward writes the outputs to `y`, and turns the initial states in `h` and `c` into the final
   // ones. Backward reads the outputs' gradients, if any, and turns the final states' gradients into
-  // the initial states'. With no `x`, forward finds the input's terms in the reserve.
+  // the initial states'.
   void *reserve, *y, *x, *h, *c;
   void *weight_ih, *weight_hh, *bias_ih, *bias_hh, *weight_hr;
   void *norm_ih, *norm_hh, *norm_c, *bias_c, *mask;
@@ -77,6 +77,18 @@ struct Lanes {
 
 #define FOR_LANES(at, width) \
   for (Lanes<T> at{0, width}; at.count > 0; at.first += kLanes<T>, at.count -= kLanes<T>)
+
+// Calls `body(row, at)` for all lanes of some rows. Their short ends come last: a store of one spans
+// a whole vector, and a load that soon meets that span has to wait.
+template <class T, class Body>
+INLINE void for_each_place(Index rows, Index width, const Body& body) {
+  const Index rest = width % kLanes<T>, whole = width - rest;
+  for (Index row = 0; row < rows; row++)
+    for (Index first = 0; first < whole; first += kLanes<T>) body(row, Lanes<T>{first, kLanes<T>});
+  for (Index row = 0; rest > 0 && row < rows; row++) body(row, Lanes<T>{whole, rest});
+}
+
+#define PLACE [=](Index row, Lanes<T> at) __attribute__((always_inline))
 
 // The gradients of a matrix and of its bias, from the gradients `g` at its output and its input.
 template <class T>

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from functools import lru_cache
 from struct import Struct, pack
 
+import torch
 from torch import Size, Tensor
 
 from .._activation import NAMES, Activation
@@ -13,6 +14,7 @@ from . import library
 
 FORWARD, BACKWARD, WEIGHT_GRADIENTS = range(3)
 _EXTRAS = ("masked", "norm_ih", "norm_hh", "g_hh", "norm_c", "g_c")
+_WIDE = 128  # From this many units on, products in bfloat16 repay their conversions.
 
 
 class Layer:
@@ -24,8 +26,10 @@ class Layer:
         parts, kept: the widths of the parts of a row of the reserve, and their sum.
     """
 
-    def __init__(self, cell: Cell, shapes: Sequence[Size | None], reverse: bool) -> None:
-        self.cell, self.reverse = cell, reverse
+    def __init__(
+        self, cell: Cell, shapes: Sequence[Size | None], reverse: bool, in_bfloat16: bool
+    ) -> None:
+        self.cell, self.reverse, self._in_bfloat16 = cell, reverse, in_bfloat16
         named = zip(Weights._fields, shapes, strict=True)
         self.shapes = own = {name: shape for name, shape in named if shape is not None}
         hidden = own["weight_hh"][0] // cell.gates
@@ -118,15 +122,24 @@ class Layer:
         record = self._record.pack(
             self._fixed, len(sizes), sum(sizes), keeps, counts.buffer_info()[0], *addresses
         )
-        library.call("sweep", reserve.dtype, record, job)
+        library.call("sweep", torch.bfloat16 if self._in_bfloat16 else reserve.dtype, record, job)
 
 
 _cached = lru_cache(256)(Layer)
 
 
-def describe(cell: Cell, weights: Weights, reverse: bool) -> Layer:
+def describe(cell: Cell, weights: Weights, reverse: bool, may_round: bool = False) -> Layer:
     """Return the layer that has these weights, or raise if their shapes do not agree."""
-    return _cached(cell, tuple([w if w is None else w.shape for w in weights]), reverse)
+    shapes = tuple([w if w is None else w.shape for w in weights])
+    return _cached(cell, shapes, reverse, may_round and _in_bfloat16(weights.weight_hh))
+
+
+def _in_bfloat16(weight: Tensor) -> bool:
+    """Tell whether torch's products with a weight would be in bfloat16, and ours may gain by that."""
+    if weight.shape[-1] < _WIDE:
+        return False
+    is_cast = torch.is_autocast_enabled("cpu") and weight.dtype != torch.float64
+    return (torch.get_autocast_dtype("cpu") if is_cast else weight.dtype) == torch.bfloat16
 
 
 def _require_shape(name: str, shape: tuple[int, ...], expected: tuple[int, ...]) -> None:

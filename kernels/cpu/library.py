@@ -25,7 +25,7 @@ class Library(NamedTuple):
 
 
 class _Threads(ctypes.Structure):
-    _fields_ = (("start", ctypes.c_void_p), ("count", ctypes.c_int64))
+    _fields_ = (("start", ctypes.c_void_p), ("count", ctypes.c_int64), ("bfloat16", ctypes.c_int64))
 
 
 def builds() -> dict[str, Path]:
@@ -83,8 +83,12 @@ def pointer(tensor: Tensor | None) -> ctypes.c_void_p:
 
 
 def call(name: str, dtype: torch.dtype, *arguments: Any) -> None:
-    """Run ``kfac_<name>`` on torch's threads. Every function takes those first, then the type."""
-    loaded, threads = load(), _Threads(_team_starter(), torch.get_num_threads())
+    """Run ``kfac_<name>`` on torch's threads. Every function takes those first, then the type.
+
+    With bfloat16 the arrays hold floats, which products round where that is faster.
+    """
+    loaded = load()
+    threads = _Threads(_team_starter(), torch.get_num_threads(), dtype == torch.bfloat16)
     assert loaded is not None
     function = getattr(loaded.functions, f"kfac_{name}")
     if function(ctypes.byref(threads), dtype == torch.float64, *arguments):

@@ -4,10 +4,12 @@
 
 #include <array>
 
+#include "pairs.h"
+
 namespace {
 
 constexpr bool kIsRoomy = kRegisters == 32;
-constexpr int kTileRows = kIsRoomy ? 6 : 8, kTileVectors = kIsRoomy ? 4 : 3;
+constexpr int kTileRows = 8, kTileVectors = kIsRoomy ? 4 : 3;
 constexpr Index kDepth = kIsRoomy ? 256 : 128, kBlockRows = 192;
 // A tile's sums take up to three quarters of the registers.
 constexpr int tile_rows(Index vectors) { return least(kTileRows, kRegisters * 3 / 4 / vectors); }
@@ -36,7 +38,7 @@ struct Tiles {  // c = a panel + plus.
 };
 
 // Computes `count` tiles, from `row` on.
-template <class T, int kRows, int kVectors>
+template <class T, bool kPairs, int kRows, int kVectors>
 void multiply_tiles(const Tiles<T>& tiles, Index row, Index count) {
   constexpr Index lanes = kLanes<T>;
   const Index down = tiles.a.down, across = tiles.a.across, depth = tiles.a.columns;
@@ -54,7 +56,7 @@ void multiply_tiles(const Tiles<T>& tiles, Index row, Index count) {
       UNROLL for (int j = 0; j < kVectors; j++) right[j] = load(b + j * lanes);
       UNROLL for (int i = 0; i < kRows; i++) {
         const Vector<T> left = splat(a[i * down]);
-        UNROLL for (int j = 0; j < kVectors; j++) sums[i][j] += left * right[j];
+        UNROLL for (int j = 0; j < kVectors; j++) sums[i][j] = add_product<kPairs>(sums[i][j], left, right[j]);
       }
       b += panel_down, a += across;
     };
@@ -91,17 +93,17 @@ void multiply_tiles(const Tiles<T>& tiles, Index row, Index count) {
   }
 }
 
-template <class T, std::size_t... kShape>
+template <class T, bool kPairs, std::size_t... kShape>
 constexpr auto tile_table(std::index_sequence<kShape...>) {
-  return std::array{multiply_tiles<T, least(kShape % kTileRows + 1, tile_rows(kShape / kTileRows + 1)),
+  return std::array{multiply_tiles<T, kPairs, least(kShape % kTileRows + 1, tile_rows(kShape / kTileRows + 1)),
                                    kShape / kTileRows + 1>...};
 }
 
 // c = a slab + plus, for at most kDepth columns of `a`. With a stride `down`, the slab is a plain
 // matrix of whole vectors.
-template <class T>
+template <bool kPairs = false, class T>
 void multiply_slab(Matrix<T> c, Matrix<T> a, const T* slab, Matrix<T> plus, Index down = 0) {
-  static constexpr auto table = tile_table<T>(std::make_index_sequence<kTileRows * kTileVectors>());
+  static constexpr auto table = tile_table<T, kPairs>(std::make_index_sequence<kTileRows * kTileVectors>());
   Tiles<T> tiles{a, c, plus, nullptr, 0, upcoming, c.columns >= kBlockColumns<T>};
   for (Index column = 0; column < c.columns; column += kPanel<T>) {
     const Index width = least(kPanel<T>, c.columns - column), vectors = ceil_div(width, kLanes<T>);
@@ -118,16 +120,30 @@ void multiply_slab(Matrix<T> c, Matrix<T> a, const T* slab, Matrix<T> plus, Inde
   }
 }
 
-// Reads as `load` does, on a walk down rows that lie too far apart for the processor to follow.
-template <class T>
-INLINE Vector<T> load_column(const T* from, Index down, Index count = kLanes<T>) {
+// Reads as `load_factors` does, on a walk down rows that lie too far apart for the processor to follow.
+template <bool kPairs, class T>
+INLINE Vector<T> load_column(const T* from, Index down, Index partner, Index count = kLanes<T>) {
   __builtin_prefetch((const void*)((std::uintptr_t)from + 8 * down * sizeof(T)));
-  return load(from, count);
+  if (kPairs) __builtin_prefetch((const void*)((std::uintptr_t)from + (8 * down + partner) * sizeof(T)));
+  return load_factors<kPairs>(from, partner, count);
 }
 
-template <class T>
+// Calls `body(pairs, k, depth)` for each slab of a sum of `terms`. With `pairs`, which is a type, the
+// slab holds the `depth` terms from `k` on, and as their partners the next as many.
+template <class T, class Body>
+void for_each_slab(Index terms, bool in_bfloat16, const Body& body) {
+  Index k = 0;
+  if constexpr (kCanPair<T>) {
+    for (Index depth; in_bfloat16 && pairs_pay() && (depth = least(kDepth, (terms - k) / 2)); k += 2 * depth)
+      body(std::true_type{}, k, depth);
+  }
+  for (; k == 0 || k < terms; k += kDepth) body(std::false_type{}, k, least(kDepth, terms - k));
+}
+
+template <bool kPairs, class T>
 void pack_slab(T* slab, Matrix<T> b) {
   constexpr Index lanes = kLanes<T>;
+  const Index partner = b.rows * b.down;
   const auto place = [&](Index row, Index column) {
     const Index first = column / kPanel<T> * kPanel<T>;
     return slab + first * b.rows + row * padded<T>(least(kPanel<T>, b.columns - first)) + column -
@@ -140,11 +156,11 @@ void pack_slab(T* slab, Matrix<T> b) {
       for (Index column = 0; column < whole; column += kPanel<T>) {
         T* const to = slab + column * b.rows + row * kPanel<T>;
         UNROLL for (Index j = 0; j < kPanel<T>; j += lanes)
-          store(to + j, load_column(from + column + j, b.down));
+          store(to + j, load_column<kPairs>(from + column + j, b.down, partner));
       }
       T* const to = slab + whole * b.rows + row * padded<T>(rest);
       for (Index j = 0; j < rest; j += lanes)
-        store(to + j, load_column(from + whole + j, b.down, rest - j));
+        store(to + j, load_column<kPairs>(from + whole + j, b.down, partner, rest - j));
     }
     return;
   }
@@ -152,8 +168,9 @@ void pack_slab(T* slab, Matrix<T> b) {
     for (Index row = 0; row < b.rows; row += lanes) {
       Vector<T> square[lanes];
       UNROLL for (Index i = 0; i < lanes; i++) {
-        const bool inside = column + i < b.columns;
-        square[i] = inside ? load(b[row] + (column + i) * b.across, b.rows - row) : Vector<T>{};
+        square[i] = column + i >= b.columns
+                        ? Vector<T>{}
+                        : load_factors<kPairs>(b[row] + (column + i) * b.across, partner, b.rows - row);
       }
       transpose(square);
       UNROLL for (Index i = 0; i < lanes; i++)
@@ -162,19 +179,20 @@ void pack_slab(T* slab, Matrix<T> b) {
   }
 }
 
-// Copies a transposed block, whose columns lie far apart or share few sets of the cache.
-template <class T>
+// Copies a block of the left side, whose lines lie far apart, share few sets of the cache, or need pairing.
+template <bool kPairs, class T>
 Matrix<T> gather(T* to, Matrix<T> a) {
   constexpr Index lanes = kLanes<T>, line = 64 / sizeof(T);
-  const Index stride = (ceil_div(a.rows, line) | 1) * line;
-  const Index whole = a.rows / lanes * lanes;
-  for (Index k = 0; k < a.columns; k++) {
-    const T* const from = a.data + k * a.across;
-    T* const row = to + k * stride;
-    for (Index i = 0; i < whole; i += lanes) store(row + i, load_column(from + i, a.across));
-    if (whole < a.rows) store(row + whole, load_column(from + whole, a.across, a.rows - whole));
+  const Matrix<T> lines = a.across == 1 ? a : a.transposed();
+  const Matrix<T> copy{to, lines.rows, lines.columns, (ceil_div(lines.columns, line) | 1) * line};
+  const Index whole = lines.columns / lanes * lanes, partner = a.columns * a.across;
+  for (Index k = 0; k < lines.rows; k++) {
+    T *const from = lines[k], *const row = copy[k];
+    for (Index i = 0; i < whole; i += lanes) store(row + i, load_column<kPairs>(from + i, lines.down, partner));
+    if (whole < lines.columns)
+      store(row + whole, load_column<kPairs>(from + whole, lines.down, partner, lines.columns - whole));
   }
-  return {to, a.rows, a.columns, 1, stride};
+  return a.across == 1 ? copy : copy.transposed();
 }
 
 // Adds the sums of a transposed block's rows to `sums`, or with `first` stores them.
@@ -202,25 +220,25 @@ struct alignas(64) Scratch {
 thread_local Scratch scratch;
 
 template <class T>
-void multiply_here(Matrix<T> c, Matrix<T> a, Matrix<T> b, Matrix<T> plus, T* sums) {
+void multiply_here(Matrix<T> c, Matrix<T> a, Matrix<T> b, Matrix<T> plus, T* sums, bool in_bfloat16 = false) {
   T *const slab = (T*)scratch.slab, *const block = (T*)scratch.block;
   for (Index column = 0; column < c.columns; column += kBlockColumns<T>) {
     const Index width = least(kBlockColumns<T>, c.columns - column);
-    for (Index k = 0; k == 0 || k < a.columns; k += kDepth) {
-      const Index depth = least(kDepth, a.columns - k);
-      pack_slab(slab, b.row_range(k, depth).column_range(column, width));
+    for_each_slab<T>(a.columns, in_bfloat16, [&](auto pairs, Index k, Index depth) {
+      pack_slab<pairs>(slab, b.row_range(k, depth).column_range(column, width));
       for (Index row = 0; row < c.rows; row += kBlockRows) {
         const Index height = least(kBlockRows, c.rows - row);
         const auto part = [&](Matrix<T> m) {
           return m.row_range(row, height).column_range(column, width);
         };
         Matrix<T> left = a.row_range(row, height).column_range(k, depth);
-        if (const Index apart = a.across * sizeof(T); apart >= 2048 || apart % 512 == 0)
-          left = gather(block, left);
-        if (sums && !column) sum_rows(sums + row, left, k == 0);
-        multiply_slab(part(c), left, slab, part(k ? c : plus));
+        if (const Index apart = a.across * sizeof(T); pairs || apart >= 2048 || apart % 512 == 0)
+          left = gather<pairs>(block, left);
+        if (sums && !column)
+          sum_rows(sums + row, pairs ? a.row_range(row, height).column_range(k, 2 * depth) : left, k == 0);
+        multiply_slab<pairs>(part(c), left, slab, part(k ? c : plus));
       }
-    }
+    });
   }
 }
 
@@ -321,30 +339,31 @@ Packed<T>::Packed(const Threads& threads, Matrix<T> b, bool copy)
     : rows_(b.data && copy ? b.rows : 0),
       columns_(b.columns),
       panels_(rows_ * padded<T>(columns_)),
-      in_place_(copy ? Matrix<T>{} : b) {
+      in_place_(copy ? Matrix<T>{} : b),
+      in_bfloat16_(threads.in_bfloat16) {
+  if (!rows_) return;
   const Index panels = ceil_div(columns_, kPanel<T>);
   const Index tasks = threads.tasks(panels, 16 * rows_ * columns_);
   parallel(threads, tasks, [&](Index task) {
     const Index first = panels * task / tasks * kPanel<T>;
     const Index width = least(columns_, panels * (task + 1) / tasks * kPanel<T>) - first;
-    for (Index k = 0; k < rows_; k += kDepth) {
-      const Index depth = least(kDepth, rows_ - k);
-      pack_slab(panels_.data() + k * padded<T>(columns_) + first * depth,
-                b.row_range(k, depth).column_range(first, width));
-    }
+    for_each_slab<T>(rows_, in_bfloat16_, [&](auto pairs, Index k, Index depth) {
+      pack_slab<pairs>(panels_.data() + k * padded<T>(columns_) + first * depth,
+                       b.row_range(k, depth).column_range(first, width));
+    });
   });
 }
 
 template <class T>
 void Packed<T>::multiply(Matrix<T> c, Matrix<T> a, Matrix<T> plus) const {
   if (in_place_.data) return multiply_in_place(c, a, in_place_, plus);
-  for (Index row = 0; row < c.rows; row += kBlockRows) {
+  for (Index row = 0; rows_ && row < c.rows; row += kBlockRows) {
     const Index height = least(kBlockRows, c.rows - row);
-    for (Index k = 0; k < rows_; k += kDepth) {
-      multiply_slab(c.row_range(row, height),
-                    a.row_range(row, height).column_range(k, least(kDepth, rows_ - k)),
-                    panels_.data() + k * padded<T>(columns_), (k ? c : plus).row_range(row, height));
-    }
+    for_each_slab<T>(rows_, in_bfloat16_, [&](auto pairs, Index k, Index depth) {
+      const Matrix<T> left = a.row_range(row, height).column_range(k, depth);
+      multiply_slab<pairs>(c.row_range(row, height), pairs ? gather<pairs>((T*)scratch.block, left) : left,
+                           panels_.data() + k * padded<T>(columns_), (k ? c : plus).row_range(row, height));
+    });
   }
 }
 
@@ -370,7 +389,7 @@ void multiply(const Threads& threads, Matrix<T> c, Matrix<T> a, Matrix<T> b, Mat
   parallel(threads, tasks, [&](Index task) {
     const Index first = c.rows * task / tasks, count = c.rows * (task + 1) / tasks - first;
     multiply_here(c.row_range(first, count), a.row_range(first, count), b,
-                  plus.row_range(first, count), sums ? sums + first : nullptr);
+                  plus.row_range(first, count), sums ? sums + first : nullptr, threads.in_bfloat16);
   });
 }
 

@@ -54,6 +54,7 @@ class Packed {
   Index rows_, columns_;
   Buffer<T> panels_;
   Matrix<T> in_place_;
+  bool in_bfloat16_;
 
  public:
   // One that meets too few rows to repay the copy is read where it is.
@@ -62,7 +63,7 @@ class Packed {
   // c = a b + plus, on this thread. `plus` may be `c` or empty; the rows of `a` are contiguous.
   void multiply(Matrix<T> c, Matrix<T> a, Matrix<T> plus = {}) const;
 
-  // c += bᵀ b on and below the diagonal. Some entries above it change too.
+  // c += bᵀ b on and below the diagonal. Some entries above it change too. Not in bfloat16.
   void add_lower_square(const Threads& threads, Matrix<T> c) const;
 };
 

@@ -113,8 +113,8 @@ void forward(const Threads& threads, const Layer& layer) {
   const Matrix<T> bias = repeated<T>(norm ? nullptr : layer.bias_ih, gates);
   advise_huge_pages<T>(layer.reserve, layer.keeps * layer.rows * layer.kept);
   advise_huge_pages<T>(layer.y, layer.rows * layer.state);
-  const bool inside = x.data && input_inside_sweep<T>(threads, layer, gates);
-  if (x.data && !inside) {
+  const bool inside = input_inside_sweep<T>(threads, layer, gates);
+  if (!inside) {
     const Matrix<T> reserve = dense<T>(layer.reserve, layer.rows, layer.kept);
     multiply_all(threads, layer, reserve.column_range(0, gates), x, weight, bias);
   }

@@ -10,7 +10,7 @@ from ... import _torch
 from .. import _cell
 from .._cell import Cell, Weights
 from .._memory import is_strided, require_backed
-from . import bfloat16, library
+from . import library
 from .layer import BACKWARD, FORWARD, Layer, describe
 from .loop import Loop, find
 
@@ -18,24 +18,6 @@ from .loop import Loop, find
 Observer = Callable[[Tensor, Tensor], None]
 
 _INFERENCE_ROWS = 2048
-
-
-class _Call(NamedTuple):
-    """What a sweep needs besides its tensors."""
-
-    layer: Layer
-    sizes: list[int]
-    observers: Sequence[Observer]
-    loop: Loop | None
-    in_bfloat16: bool
-
-
-def _input(call: _Call, reserve: Tensor, x: Tensor, weights: Sequence[Tensor]) -> Tensor | None:
-    """Return the input for the library to multiply, unless torch does that here."""
-    if not call.in_bfloat16:
-        return x
-    bfloat16.input_terms(call.layer, reserve, x, weights)
-    return None
 
 
 def _copy(tensor: Tensor) -> Tensor:
@@ -48,14 +30,13 @@ def _arrays(layer: Layer, tensors: Sequence[Tensor]) -> tuple[list[Tensor], list
     return [_copy(t) for t in tensors[:count]], [t.contiguous() for t in tensors[count:]]
 
 
-def _infer(call: _Call, x: Tensor, *rest: Tensor) -> tuple[Tensor, ...]:
+def _infer(layer: Layer, sizes: list[int], x: Tensor, *rest: Tensor) -> tuple[Tensor, ...]:
     """Sweep with no reserve for backward."""
-    layer, sizes = call.layer, call.sizes
     states, weights = _arrays(layer, rest)
     y = x.new_empty(*x.shape[:-1], layer.widths[0])
     # A small batch is faster with one product for many time steps' inputs, which need their places.
-    keeps = sizes[0] < 8 or call.in_bfloat16
-    steps = min(len(sizes), max(1, _INFERENCE_ROWS // sizes[0])) if keeps else len(sizes)
+    keeps = sizes[0] < 8
+    steps = min(len(sizes), _INFERENCE_ROWS // sizes[0]) if keeps else len(sizes)
     reserve = x.new_empty(sizes[0] * (steps if keeps else 1), layer.kept)
     spans = [(sizes, x, y)]
     if steps < len(sizes):
@@ -63,9 +44,17 @@ def _infer(call: _Call, x: Tensor, *rest: Tensor) -> tuple[Tensor, ...]:
         parts = (rows.flatten(0, -2).split(list(map(sum, own))) for rows in (x, y))
         spans = list(zip(own, *parts, strict=True))
     for own_sizes, own_x, own_y in spans[:: -1 if layer.reverse else 1]:
-        given = _input(call, reserve, own_x, weights)
-        layer.run(FORWARD, own_sizes, reserve, own_y, (given, *states, *weights), keeps=keeps)
+        layer.run(FORWARD, own_sizes, reserve, own_y, (own_x, *states, *weights), keeps=keeps)
     return y, *states
+
+
+class _Call(NamedTuple):
+    """What a sweep needs besides its tensors."""
+
+    layer: Layer
+    sizes: list[int]
+    observers: Sequence[Observer]
+    loop: Loop | None
 
 
 class _Sweep(torch.autograd.Function):
@@ -77,9 +66,7 @@ class _Sweep(torch.autograd.Function):
         states, weights = _arrays(layer, inputs[1:])
         ctx.shape, rows = x.shape, sum(call.sizes)
         reserve, y = x.new_empty(rows, layer.kept), x.new_empty(*x.shape[:-1], layer.widths[0])
-        layer.run(
-            FORWARD, call.sizes, reserve, y, (_input(call, reserve, x, weights), *states, *weights)
-        )
+        layer.run(FORWARD, call.sizes, reserve, y, (x, *states, *weights))
 
         # What torch's layers do not need in backward may be edited before it, here as there.
         wanted, first = ctx.needs_input_grad[2:], 1 + len(states)
@@ -128,7 +115,7 @@ def _backward(
     wanted: Sequence[bool],
     grads: Sequence[Tensor | None],
 ) -> list[Tensor | None]:
-    layer, sizes, observers, loop, in_bfloat16 = call
+    layer, sizes, observers, loop = call
     reserve = _copy(reserve) if _torch.graph_is_retained() else reserve.contiguous()
     x, (dy, *finals), first = inputs[0].contiguous(), grads, len(grads)
     states = [
@@ -142,10 +129,7 @@ def _backward(
         for weight, needed in zip(weights, wanted[first:], strict=True)
     ]
     dy = dy if dy is None else dy.contiguous()
-    native = (None, None, None, *own[2:]) if in_bfloat16 else (dx, *own)
-    layer.run(BACKWARD, sizes, reserve, dy, (x, *states, *weights), native)
-    if in_bfloat16:
-        bfloat16.gradients(layer, reserve, x, weights[0], (dx, *own[:2]))
+    layer.run(BACKWARD, sizes, reserve, dy, (x, *states, *weights), (dx, *own))
     if loop:
         loop.leave(x.flatten(0, -2), reserve, weights)
     for observe in observers:
@@ -187,12 +171,11 @@ def sweep(
     The weights may have a narrower type than the rest.
     """
     loop = loop or (find(cell, weights) if len(sizes) == 1 else None)
-    layer = loop.layer if loop else describe(cell, weights, reverse)
+    layer = loop.layer if loop else describe(cell, weights, reverse, may_round=True)
     layer.check(x, sizes, initial)
     present = [w if w.dtype == x.dtype else w.to(x.dtype) for w in weights if w is not None]
     inputs = x.contiguous(), *initial, *present
-    in_bfloat16 = len(sizes) > 1 and bfloat16.pays(layer, x, weights)
-    call = _Call(layer, sizes, observers, loop, in_bfloat16)
     if not loop and not (torch.is_grad_enabled() and any(t.requires_grad for t in inputs)):
-        return _infer(call, *inputs)
+        return _infer(layer, sizes, *inputs)
+    call = _Call(layer, sizes, observers, loop)
     return _Sweep.apply(call, loop and loop.token, *inputs)  # type: ignore[no-untyped-call,no-any-return]

@@ -9,6 +9,7 @@
 struct Threads {
   void (*start)(void (*)(void*), void*, unsigned, unsigned);  // GOMP_parallel, or null.
   Index count;
+  Index in_bfloat16 = 0;  // Whether their products of floats may round each factor to 16 bits.
 
   // How many tasks to make of `parts` independent parts that take `work` multiplications in all.
   Index tasks(Index parts, Index work) const {
@@ -18,7 +19,7 @@ struct Threads {
 
   // These threads if such parts are worth sharing, and else the calling thread alone.
   Threads sharing(Index parts, Index work) const {
-    return tasks(parts, work) > 1 ? *this : Threads{nullptr, 1};
+    return tasks(parts, work) > 1 ? *this : Threads{nullptr, 1, in_bfloat16};
   }
 };
 

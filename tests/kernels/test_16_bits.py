@@ -10,7 +10,7 @@ from torch._subclasses import FakeTensorMode
 
 from kfac_gru import KFAC, fuse
 from kfac_gru import nn as variants
-from kfac_gru.kernels.cpu import bfloat16, sweep
+from kfac_gru.kernels.cpu import library
 
 from ..cases import CELLS, KINDS, Case, assert_factors, paths
 from .test_cpu_sweep import is_fused
@@ -25,8 +25,8 @@ def no_onednn(monkeypatch):
     monkeypatch.setattr(torch.backends.mkldnn, "enabled", False)
 
 
-def draw(kind, seed, dtype):
-    case = Case(kind, seed, hidden=19, dropout=False, form=["padded", "unsorted"][seed % 2])
+def draw(kind, seed, dtype, hidden=19):
+    case = Case(kind, seed, hidden=hidden, dropout=False, form=["padded", "unsorted"][seed % 2])
     case.x = torch.randn(6, *case.x.shape[1:]) * case.x.std()
     case.lengths, case.loss_on = case.lengths + 6 - case.lengths.max(), "both"
     return case.to("cpu", dtype)
@@ -44,10 +44,10 @@ def under(autocast, forward):
     ("kind", "dtype"),
     [*itertools.product(KINDS, [SINGLE, BRAIN, HALF]), *itertools.product(CELLS, [SINGLE])],
 )
-def test_types_errors_and_factors(no_onednn, kind, dtype):
+def test_types_errors_and_factors(no_onednn, kind, dtype, hidden=19):
     """Weights in float32 run under autocast."""
     for seed in (0, 2 if kind in CELLS else 1):
-        case = draw(kind, seed, dtype)
+        case = draw(kind, seed, dtype, hidden)
         case.forward = under(dtype == SINGLE, case.forward)
         twin, exact, tape = case.oracle()
         exact += [p.grad for p in twin.parameters()]
@@ -62,35 +62,39 @@ def test_types_errors_and_factors(no_onednn, kind, dtype):
         assert_factors(optimizer, tape, 2 * torch.finfo(BRAIN if dtype == SINGLE else dtype).eps)
 
 
-@pytest.fixture
-def products(monkeypatch):
-    """Choose torch's bfloat16 products at any size and on any CPU, and list their uses."""
-    calls, honest = [], bfloat16.input_terms
-    monkeypatch.setattr(bfloat16, "_is_fast", lambda: True)
-    monkeypatch.setattr(bfloat16, "_LEAST_WIDTH", 0)
-    monkeypatch.setattr(bfloat16, "_LEAST_ROWS", 0)
-    monkeypatch.setattr(bfloat16, "input_terms", lambda *own: calls.append(honest(*own)))
-    return calls
-
-
 @pytest.mark.parametrize("dtype", [SINGLE, BRAIN])
-@pytest.mark.parametrize("kind", KINDS)
-def test_the_same_with_bfloat16_products(no_onednn, products, kind, dtype):
-    test_types_errors_and_factors(no_onednn, kind, dtype)
-    assert products or kind in ("lstm_proj", "gru_variant", "rnn_variant")
+@pytest.mark.parametrize("kind", ["gru", "lstm", "lstm_proj", "rnn_tanh", "gru_variant"])
+def test_the_same_where_products_round_their_factors(no_onednn, kind, dtype):
+    """At a ReLU's kink either side's error is chance: any rounding may switch a unit."""
+    test_types_errors_and_factors(no_onednn, kind, dtype, hidden=129)
 
 
-def test_bfloat16_products_serve_inference_too_and_no_other_type(products, monkeypatch):
-    monkeypatch.setattr(sweep, "_INFERENCE_ROWS", 20)
-    layer, x = fuse(nn.GRU(3, 9, bidirectional=True)), torch.randn(5, 9, 3)
-    with torch.autocast("cpu", HALF):
-        exact = layer(x)[0]
-    assert layer(x)[0].equal(exact)
-    assert not products
-    y = under(True, layer)(x)[0]
-    assert not y.equal(exact)
-    with torch.no_grad():
-        torch.testing.assert_close(under(True, layer)(x)[0], y)
+@pytest.mark.parametrize(
+    ("batch", "inputs", "hidden"), [(5, 1, 128), (3, 515, 133), (213, 30, 261)]
+)
+def test_products_round_their_factors_and_nothing_else(batch, inputs, hidden):
+    """Of an odd number of terms, the last stays as it is."""
+    has_them = all(map(torch.cpu.get_capabilities().get, ("avx512_bf16", "sse4a")))
+    if not has_them or library.load().instruction_set not in ("AVX512", "chosen"):
+        pytest.skip("no products in bfloat16 here")
+
+    def product(a, b):
+        even = len(b) // 2 * 2
+        left, right = (m.bfloat16().double() for m in (a[:, :even], b[:even]))
+        return (left @ right + a[:, even:].double() @ b[even:].double()).float()
+
+    layer = fuse(variants.RNN(variants.RNNConfig(inputs, hidden, activation="none", bias="none")))
+    layer.weight_hh_l0.detach().zero_()
+    x, weight = torch.randn(9, batch, inputs, requires_grad=True), layer.weight_ih_l0
+    exact, y = layer(x)[0], under(True, layer)(x)[0]
+    y.backward(dy := torch.randn_like(y))
+    rows, g = x.flatten(0, 1), dy.flatten(0, 1).float()
+    torch.testing.assert_close(exact, x @ weight.T)
+    torch.testing.assert_close(
+        y.flatten(0, 1), product(rows, weight.T).to(y), atol=1e-4, rtol=0.008
+    )
+    torch.testing.assert_close(x.grad.flatten(0, 1), product(g, weight))
+    torch.testing.assert_close(weight.grad, product(g.T, rows), atol=1e-4, rtol=1e-5)
 
 
 LAYERS = {
