@@ -1,7 +1,7 @@
 """Autocast and 16-bit tensors on the CPU kernels, which compute them in float32.
 
-Only the results are rounded, to the types that torch's own have. Wide layers may also round the factors
-of their products: see ``cpu/pairs.h``.
+Only the results are rounded, to the types that torch's own have. Wide layers may also round
+the factors of their products: see ``cpu/pairs.h``.
 """
 
 from collections.abc import Iterable, Sequence

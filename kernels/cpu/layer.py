@@ -135,7 +135,7 @@ def describe(cell: Cell, weights: Weights, reverse: bool, may_round: bool = Fals
 
 
 def _in_bfloat16(weight: Tensor) -> bool:
-    """Tell whether torch's products with a weight would be in bfloat16, and ours may gain by that."""
+    """Tell whether torch's products would be in bfloat16, and ours may gain by that."""
     if weight.shape[-1] < _WIDE:
         return False
     is_cast = torch.is_autocast_enabled("cpu") and weight.dtype != torch.float64

@@ -3,7 +3,7 @@
 There they cost no launch, and in NumPy a fraction of what a call of torch does.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -11,12 +11,13 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from .block import Block
 from .factor import Factor, diagonal
 from .site import Site
 
 Array = NDArray[np.float64]
-#: The diagonals ``[count, size]`` of the averages that exist.
-Diagonals = dict[Factor, Array]
+#: Of each factor the diagonals ``[count, size]`` of its average, and of each block its ``warmup``.
+Readings = dict[Factor | Block, Array]
 
 
 def read(tensors: Sequence[Tensor]) -> list[Array]:
@@ -29,10 +30,12 @@ def read(tensors: Sequence[Tensor]) -> list[Array]:
     return [own.numpy().astype(np.float64) for own in tensors]
 
 
-def diagonals(sites: Iterable[Site], *others: Tensor) -> tuple[Diagonals, list[Array]]:
-    """Read the diagonals of the sites' averages, and ``others`` along with them."""
-    factors = (factor for site in sites for factor in site.moments)
-    found = {f: diagonal(f.average) for f in factors if f.average is not None}
+def readings(sites: Sequence[Site], *others: Tensor) -> tuple[Readings, list[Array]]:
+    """Read those of the sites' numbers that exist, and ``others`` along with them."""
+    found: dict[Factor | Block, Tensor] = {}
+    for site in sites:
+        found |= {f: diagonal(f.average) for f in site.moments if f.average is not None}
+        found |= {block: block.warmup for block in site.blocks if block.warmup is not None}
     arrays = read([*found.values(), *others])
     return dict(zip(found, arrays, strict=False)), arrays[len(found) :]
 

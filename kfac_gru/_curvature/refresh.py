@@ -16,10 +16,10 @@ from . import host
 from .block import Block, Side
 from .cost import root_rank
 from .evidence import input_damping
-from .host import Array, Diagonals
+from .host import Array, Readings
 from .roots import first_attempt, inverse_roots, low_rank_roots
 from .site import Site
-from .units import host_scales
+from .units import input_scales
 
 _JOB_ELEMENTS = 2**13  # Ranks share out a factor's matrices, but smaller ones go together.
 _BATCH_ELEMENTS = 2**23  # Equal jobs are stacked up to this size, to bound the workspace.
@@ -40,7 +40,7 @@ class _Job:
 
 def refresh(
     sites: Sequence[Site],
-    diagonals: Diagonals,
+    readings: Readings,
     recipe: Recipe,
     step: int,
     group: Communicator,
@@ -55,7 +55,7 @@ def refresh(
     results: dict[object, Tensor] = {}
     needs: list[tuple[Side, Tensor, Sequence[int], int]] = []
     for site, block in ((s, block) for s in sites for block in s.blocks):
-        for side, power, damping in dampings(site, block, diagonals, recipe, step):
+        for side, power, damping in dampings(site, block, readings, recipe, step):
             rank = root_rank(recipe, site, block, side.factor)
             if keeps_forms and block.gain is not None:
                 rank = None if side.roots is None else side.rank
@@ -65,7 +65,7 @@ def refresh(
             # π differs from gate to gate. Without it, a shared factor has shared roots.
             key = side if recipe.pi_damping else side.factor
             if key not in results:
-                matrices, traces = rooted_matrices(side, diagonals, recipe)
+                matrices, traces = rooted_matrices(side, readings, recipe)
                 if recipe.pi_damping:
                     matrices, traces = _picked(matrices, side.index), traces[[*side.index]]
                 else:
@@ -102,16 +102,16 @@ def _size(side: Side, recipe: Recipe) -> int:
     return side.factor.shape[1] - (side.factor.bias and not recipe.precondition_bias)
 
 
-def rooted_matrices(side: Side, diagonals: Diagonals, recipe: Recipe) -> tuple[Tensor, Array]:
+def rooted_matrices(side: Side, readings: Readings, recipe: Recipe) -> tuple[Tensor, Array]:
     """Return a side's factors in the units in which their roots are taken, and their traces."""
     factor, stack, size = side.factor, side.factor.average, _size(side, recipe)
     assert stack is not None
-    squares, is_dense = diagonals[factor][:, :size], len(factor.shape) == 3
+    squares, is_dense = readings[factor][:, :size], len(factor.shape) == 3
     if size < factor.shape[1]:
         stack = stack[:, :size, :size] if is_dense else stack[:, :size]
     if not recipe._is_default:
         return stack, squares.sum(1)
-    units = np.ones(size) if factor.absolute is None else host_scales(factor, diagonals)[:, :size]
+    units = np.ones(size) if factor.absolute is None else input_scales(factor, readings)[:, :size]
     traces = (squares * units**2).sum(1, keepdims=True)
     sent = host.send(units / np.sqrt(np.where(traces > 0, traces / size, 1)), stack)
     left, right = (sent.unsqueeze(2), sent.unsqueeze(1)) if is_dense else (sent, sent)
@@ -119,17 +119,17 @@ def rooted_matrices(side: Side, diagonals: Diagonals, recipe: Recipe) -> tuple[T
 
 
 def dampings(
-    site: Site, block: Block, diagonals: Diagonals, recipe: Recipe, step: int
+    site: Site, block: Block, readings: Readings, recipe: Recipe, step: int
 ) -> list[tuple[Side, float, Array]]:
     """Return each side that has a root, with its power and each gate's damping."""
     a, g = block.inputs, block.gradients
-    if a.factor not in diagonals or g.factor not in diagonals:
+    if a.factor not in readings or g.factor not in readings:
         return []
     pi = np.ones(len(block.names))
     if recipe.pi_damping:
-        over, under = (diagonals[s.factor][[*s.index], : _size(s, recipe)].mean(1) for s in (a, g))
+        over, under = (readings[s.factor][[*s.index], : _size(s, recipe)].mean(1) for s in (a, g))
         pi = np.sqrt(np.divide(over, under, out=pi, where=(over > 0) & (under > 0)))
-    unseen = float(input_damping(site, block, recipe, step))
+    unseen = input_damping(site, block, readings, recipe, step)
     sides = [
         (a, recipe.input_power, recipe._at("input_damping", step) * pi + unseen),
         (g, recipe.gradient_power, recipe._at("gradient_damping", step) / pi),

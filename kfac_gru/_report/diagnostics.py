@@ -69,9 +69,9 @@ def _of_factors(block: Block, site: Site, recipe: Recipe, step: int) -> _Numbers
         for measure, last in (("factor_age", site.folded_at), ("root_age", site.rooted_at))
         if last is not None
     }
-    diagonals, _ = host.diagonals([site])
-    for side, _, damping in dampings(site, block, diagonals, recipe, step):
-        stack = rooted_matrices(side, diagonals, recipe)[0].cpu()
+    readings, _ = host.readings([site])
+    for side, _, damping in dampings(site, block, readings, recipe, step):
+        stack = rooted_matrices(side, readings, recipe)[0].cpu()
         values = torch.linalg.eigvalsh(stack) if stack.dim() == 3 else stack
         values = values[list(side.index)].clamp(min=0) + torch.from_numpy(damping).unsqueeze(1)
         name = "A_condition" if side is block.inputs else "G_condition"

@@ -36,8 +36,10 @@ class Counts:
         if self._counts.device != self._parameters[0].device:
             self._gather(state)
         live = checked.live.to(self._counts) if isinstance(checked.live, Tensor) else checked.live
-        if len(checked.raw) == len(self._parameters):
-            self._counts.add_(live)
-        else:
+        if len(checked.raw) < len(self._parameters):
             counts = [state[parameter]["step"] for parameter in checked.raw]
             _torch.each_add_(counts, [live] * len(counts))
+        elif self._counts.is_cpu and not isinstance(live, Tensor):
+            self._counts.numpy()[:] += live  # torch's call is a tenth of a small model's step.
+        else:
+            self._counts.add_(live)

@@ -97,11 +97,11 @@ class Statistics:
             ranks.check_replicas(plan)
         averaging.agree(trained, group)
         masked = [] if self._guard.masked is None else [self._guard.masked]
-        diagonals, counts = host.diagonals(trained, *masked)
+        readings, counts = host.readings(trained, *masked)
         self._guard.count(masked=int(sum(counts)))
-        refresh(trained, diagonals, recipe, step, group, ranks.placement, keeps_forms)
+        refresh(trained, readings, recipe, step, group, ranks.placement, keeps_forms)
         if recipe._is_default:
-            gains.set_gains(trained, step)
+            gains.set_gains(trained, readings, step)
         for site in trained:
             site.rooted_at = step if site.load else None
         if is_shared:
@@ -110,9 +110,9 @@ class Statistics:
         message = "step %d: new roots; so far %.3f s averaging factors, %.3f s on roots"
         _LOG.info(message, step, self._factor_seconds, self._root_seconds)
         for site in trained if _LOG.isEnabledFor(logging.DEBUG) else ():
-            for factor in filter(diagonals.__contains__, site.factors.values()):
+            for factor in filter(readings.__contains__, site.factors.values()):
                 own, message = (
-                    diagonals[factor],
+                    readings[factor],
                     "step %d: %s diagonal min %.3g, mean %.3g, max %.3g",
                 )
                 _LOG.debug(message, step, factor.name, own.min(), own.mean(), own.max())

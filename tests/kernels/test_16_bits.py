@@ -44,7 +44,11 @@ def under(autocast, forward):
     ("kind", "dtype"),
     [*itertools.product(KINDS, [SINGLE, BRAIN, HALF]), *itertools.product(CELLS, [SINGLE])],
 )
-def test_types_errors_and_factors(no_onednn, kind, dtype, hidden=19):
+def test_types_errors_and_factors(no_onednn, kind, dtype):
+    assert_like_stock(kind, dtype, hidden=19)
+
+
+def assert_like_stock(kind, dtype, hidden):
     """Weights in float32 run under autocast."""
     for seed in (0, 2 if kind in CELLS else 1):
         case = draw(kind, seed, dtype, hidden)
@@ -66,7 +70,7 @@ def test_types_errors_and_factors(no_onednn, kind, dtype, hidden=19):
 @pytest.mark.parametrize("kind", ["gru", "lstm", "lstm_proj", "rnn_tanh", "gru_variant"])
 def test_the_same_where_products_round_their_factors(no_onednn, kind, dtype):
     """At a ReLU's kink either side's error is chance: any rounding may switch a unit."""
-    test_types_errors_and_factors(no_onednn, kind, dtype, hidden=129)
+    assert_like_stock(kind, dtype, hidden=129)
 
 
 @pytest.mark.parametrize(

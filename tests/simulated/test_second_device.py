@@ -98,7 +98,7 @@ def test_it_trains_there_as_here_and_an_ordinary_step_reads_nothing(build, monke
     torch.testing.assert_close(weights, list(expected.parameters()))
 
 
-@pytest.mark.parametrize("recipe", ["natural"])
+@pytest.mark.parametrize("recipe", ["default", "natural"])
 def test_a_step_with_roots_waits_twice(recipe, monkeypatch):
     """Once for the factors' diagonals, and once to check the roots."""
     monkeypatch.setattr(torch.__future__, "_overwrite_module_params_on_conversion", True)
