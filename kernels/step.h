@@ -187,7 +187,7 @@ FUNCTION void settle(const Part<T>& part, const Constants& c, index_t gate) {
   const double steady = smaller(1, sums.mean_square / part.gradient_square[gate]);
   const bool vanished = square < c.NEGLIGIBLE * c.NEGLIGIBLE * part.gradient_square[gate];
   control.fresh = fresh, control.lasting = vanished ? 0 : 1 - fresh;
-  control.retained = 1 - fresh * larger(0, steady - fresh);
+  control.retained = 1 - agreement * larger(0, steady - fresh);
   control.schedule = smaller(1, rate / c.BASE_RATE);
   control.size = restraint * larger(warmup * part.gain[gate], 1 / (steps * sqrt(1 - beta)));
   const double walk = rate * warmup * restraint;
@@ -296,7 +296,7 @@ FUNCTION Row<T> advance(const Piece<T>& piece, const Control& control, const Con
   const double gap = piece.gap(row), left = faded(control.fresh, gap - 1);
   const double latest = part.row_sums[piece.in_gradient(row)] * control.row_unit;
   const T square = T(faded(control.share, gap) * part.row_square[own] + control.share * latest);
-  const T age = T(control.retained * part.row_age[own] + control.schedule * control.schedule * part.aging);
+  const T age = T(control.retained * part.row_age[own] + part.aging);
   const T visits = T(control.retained * part.row_visits[own] + 1), damped = square + T(c.ROW_DAMPING);
   converge();
   if (LEADER) {
@@ -304,11 +304,12 @@ FUNCTION Row<T> advance(const Piece<T>& piece, const Control& control, const Con
     part.row_age[own] = age, part.row_visits[own] = visits;
   }
   Row<T> found;
-  found.size = part.rate_factor * control.size / (control.rms * sqrt(1 + age));
+  const double annealed = 1 + age * control.schedule * control.schedule;
+  found.size = part.rate_factor * control.size / (control.rms * sqrt(annealed));
   found.stretch = control.stretch * (part.row_power == 0.5 ? 1 / sqrt(damped) : pow(damped, T(-part.row_power)));
   if (gap > 1) found.stretch *= left + (1 - left) / sqrt(1 - part.weight->momentum);
   found.fresh = 1 - (1 - control.fresh) * left;
-  found.decay = control.decay * smaller(gap, 1 / c.ROW_DAMPING) / (1 + age), found.anchored = 1 - 1 / gap;
+  found.decay = control.decay * smaller(gap, 1 / c.ROW_DAMPING) / annealed, found.anchored = 1 - 1 / gap;
   found.recent = share_of(visits, c), found.onward = c.LOOKAHEAD * control.schedule * found.recent / gap;
   return found;
 }

@@ -40,7 +40,7 @@ LOOKAHEAD = 0.4
 #: The root of an eigenvalue ``λ`` is that of ``λ (1 + λ / KNEE)``.
 KNEE = 2.5
 #: A new model's inputs start with this much more damping, which is gone after so many rows.
-EARLY_DAMPING = 0.3
+EARLY_DAMPING = 0.2
 EARLY_ROWS = 2**20
 #: Inputs that lie within this ratio are alike, and stay as they are.
 INPUT_BAND = 3.0

@@ -48,7 +48,7 @@ class Recipe:
     kl_clip: float | None = None
     recurrent_rate: float = 1.0
     fallback_rate: float = 1.0
-    anneal_steps: int | None = 240
+    anneal_steps: int | None = 100
     shrinkage: float = 1.0
 
     input_damping: Schedule = 0.004
@@ -61,7 +61,7 @@ class Recipe:
 
     factor_decay: float = 0.65
     # A prime, so that a loop which takes turns between tasks is sampled in each of them.
-    factor_interval: Schedule = Ramp(1, 47, 300)
+    factor_interval: Schedule = Ramp(1, 47, 120)
     inverse_interval: Schedule | None = None
     sample_rows: int | None = 1024
     through_time: bool = True

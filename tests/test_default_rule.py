@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch import nn
 
-from kfac_gru import KFAC, Preconditioner, Recipe
+from kfac_gru import KFAC, Preconditioner, Recipe, _constants
 
 from . import loops
 
@@ -181,6 +181,26 @@ def test_gates_that_share_a_wide_matrix_get_like_steps(kernels):
         optimizer.zero_grad()
     quiet, loud, _ = (layer.weight - before).view(3, -1).norm(dim=1)
     assert quiet / loud > 0.85
+
+
+@pytest.mark.parametrize("kernels", [True, False])
+def test_annealing_does_not_repeat_a_schedulers_work(kernels, monkeypatch):
+    monkeypatch.setattr(_constants, "LOOKAHEAD", 0)
+
+    def last_step(rate, anneal_steps):
+        torch.manual_seed(0)
+        layer = nn.Linear(16, 16).double()
+        optimizer = KFAC(layer, anneal_steps=anneal_steps, shrinkage=0, kernels=kernels)
+        for step in range(200):
+            optimizer.param_groups[0]["lr"] = rate if step == 199 else 0.01
+            before = layer.weight.detach().clone()
+            layer(torch.randn(64, 16).double()).backward(torch.randn(64, 16).double())
+            optimizer.step()
+            optimizer.zero_grad()
+        return (layer.weight - before).norm().item()
+
+    for rate, expected in (0.01, (1 + 200 / 25) ** -0.5), (0.001, (1 + 2 / 25) ** -0.5):
+        assert last_step(rate, 25) / last_step(rate, None) == pytest.approx(expected, rel=0.03)
 
 
 def test_weights_that_follow_noise_stay_bounded():

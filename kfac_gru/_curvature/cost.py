@@ -17,7 +17,7 @@ _WIDEST, _WIDEST_LEFT = 2048, 1024  # Of a dense factor, unless the recipe says.
 _WHOLE_ROWS = 2  # A wide side has a whole root only with so many rows for each unit.
 _LEAST_RANK = 8
 GRADIENT_INTERVAL = 4  # Steps between two gradients that go into factors. More gain nothing.
-_ROOT_INTERVAL = Ramp(1, 141, 441)  # Unless stretched, roots then meet new statistics.
+_ROOT_INTERVAL = Ramp(1, 141, 371)  # Unless stretched, roots then meet new statistics.
 _STEP_OVERHEAD = 5e7  # The operations that fit in the time which even the smallest step takes.
 _ROOT_SHARE, _LONGEST_STRETCH = 0.05, 4
 

@@ -38,7 +38,8 @@ _DEFAULTS: dict[str, dict[str, Any]] = {
     | {"momentum": 0.85, "input_damping": 0.03, "gradient_damping": 0.1}
     | {"factor_interval": asdict(Ramp(1, 29, 200)), "inverse_interval": asdict(Ramp(1, 87, 287))},
     "standard": {"max_dense": 2048, "pi_damping": True}
-    | {"inverse_interval": asdict(Ramp(1, 141, 441))},
+    | {"anneal_steps": 240}
+    | {"factor_interval": asdict(Ramp(1, 47, 300)), "inverse_interval": asdict(Ramp(1, 141, 441))},
 }
 _GONE = {"mean", "count", "level", "rows", "trend", "squares", "visited"}
 _GONE |= {"warmth", "age", "is_dropped"}
@@ -108,7 +109,7 @@ class Past:
             if self._is_retired:
                 self._convert(own, entry, parameter, block, groups[parameter])
             elif "warmth" in own:  # Today's default, as format 6 has it.
-                entry |= _by_row(own["steps"], own["age"], own["row_steps"])
+                entry |= self._by_row(own["steps"], own["age"], own["row_steps"], groups[parameter])
                 entry["warmup"] = own["warmth"]
             if "status" in own and recipe._is_default:
                 entry["from_gradient"] = torch.tensor(0)
@@ -134,13 +135,13 @@ class Past:
         if "momentum" in own:
             entry["momentum"] = own["momentum"]
             if block is None or parameter is block.weight:
-                entry |= self._progress(own, block, float(group.get("initial_lr", group["lr"])))
+                entry |= self._progress(own, block, group)
 
-    def _progress(self, own: Entry, block: Block | None, rate: float) -> Entry:
+    def _progress(self, own: Entry, block: Block | None, group: dict[str, Any]) -> Entry:
         """Return the counts and the running squares that go with a momentum."""
         trend = own.get("trend")
         steps = own.get("steps", torch.tensor(float(self._stored["step"])))
-        age = steps * min(1, rate / Recipe.lr) ** 2 / (self._anneal_steps or torch.inf)
+        age = steps / (self._anneal_steps or torch.inf)
         if trend is not None and trend.dim() == 2:
             steps, square, age = (trend[:, column].reshape(-1, 1, 1) for column in (0, 2, 6))
         else:
@@ -151,7 +152,7 @@ class Past:
         gates, rows, columns = block.shape
         ones = square.new_ones(gates, 1, 1)
         last = own.get("visited", (steps * ones).repeat(1, rows, 1)).reshape(gates, rows, 1)
-        found = {"steps": steps * ones, "warmup": ones, **_by_row(steps, age, last)}
+        found = {"steps": steps * ones, "warmup": ones, **self._by_row(steps, age, last, group)}
         found["gradient_square"] = square * ones * len(square) / gates
         found["entries"], found["row_square"] = rows * columns * ones, ones.repeat(1, rows, 1)
         if "A" in own and own["status"][1]:
@@ -164,10 +165,14 @@ class Past:
                 found["gradient_square"] *= share.nan_to_num(1)
         return found
 
+    def _by_row(self, steps: Tensor, age: Tensor, last: Tensor, group: dict[str, Any]) -> Entry:
+        """Give each row that has ever had a gradient the past of its gate.
 
-def _by_row(steps: Tensor, age: Tensor, last: Tensor) -> Entry:
-    """Give each row that has ever had a gradient the past of its gate."""
-    return {"row_steps": last, "row_age": age * (last > 0), "row_visits": steps * (last > 0)}
+        An age used to grow more slowly at a lower rate, and now counts for less there.
+        """
+        slowed = min(1, float(group["lr"]) / Recipe.lr) ** 2
+        age = (age / slowed).fmin(steps / (self._anneal_steps or torch.inf))
+        return {"row_steps": last, "row_age": age * (last > 0), "row_visits": steps * (last > 0)}
 
 
 def _zeros(shapes: Shapes, entry: Entry) -> Entry:

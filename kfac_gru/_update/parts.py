@@ -53,7 +53,7 @@ class Part:
         rate_factor: multiplies its steps.
         shrinkage: multiplies its decay.
         row_power: that of the left root.
-        aging: what a step at the full rate adds to a row's age.
+        aging: what a step adds to a row's age.
         is_sparse: whether its gradients name their rows.
         copies: by their places in ``parameters``, the float32 copies of those with 16 bits.
     """

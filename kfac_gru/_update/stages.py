@@ -62,7 +62,7 @@ class Given:
         whiten: multiplies by the roots, but for a diagonal left one.
         row_power: that of the left root.
         rate, beta: the weight's group's.
-        aging: what a step at the full rate adds to a row's age.
+        aging: what a step adds to a row's age.
     """
 
     scales: Tensor
@@ -105,7 +105,7 @@ def block_step(
 
     fresh, restraint = damp_overshoot(gradient, cosine, state, given.beta)
     warmup = warm_up(gradient, cosine, state)
-    annealed = anneal(gradient, steadiness, fresh, state, given)
+    annealed = anneal(gradient, cosine, steadiness, fresh, state, given)
     size = annealed * restraint * at_least_adam(warmup * given.gain, state.steps, given.beta)
 
     ahead, free = nesterov(gradient, weight, state, 1 - (1 - fresh) ** gap, rms / given.scales)
@@ -216,18 +216,23 @@ def at_least_adam(size: Tensor, steps: Tensor, beta: float) -> Tensor:
 
 
 def anneal(
-    gradient: Gradient, steadiness: Tensor, fresh: Tensor, state: Memory, given: Given
+    gradient: Gradient,
+    cosine: Tensor,
+    steadiness: Tensor,
+    fresh: Tensor,
+    state: Memory,
+    given: Given,
 ) -> Tensor:
     """Return a factor for each row's step that falls as the row ages.
 
     Noise leaves the momentum a ``steadiness`` of about half of ``fresh``. One above ``fresh`` shows
-    that the answer has moved, and then rows forget their past.
+    that the answer has moved, if new gradients agree with it, as they do not after one outlier.
+    Then rows forget their past. What a scheduler has taken off the rate is not taken off again.
     """
-    retained = 1 - fresh * (steadiness - fresh).relu()
-    aging = _schedule(given.rate) ** 2 * given.aging
-    for past, latest in (state.row_age, aging), (state.row_visits, 1):
+    retained = 1 - cosine.relu() * (steadiness - fresh).relu()
+    for past, latest in (state.row_age, given.aging), (state.row_visits, 1):
         past.copy_((retained * past + latest).where(gradient.active, past))
-    return (1 + state.row_age).rsqrt()
+    return (1 + state.row_age * _schedule(given.rate) ** 2).rsqrt()
 
 
 def nesterov(

@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch import nn
 
-from kfac_gru import KFAC
+from kfac_gru import KFAC, _constants
 
 from ..kernels import host
 from ..loops import assert_identical, new_model, run, snapshot
@@ -75,8 +75,9 @@ def test_steps_below_the_last_place_add_up(device, dtype, path, monkeypatch, tmp
 
 
 @pytest.mark.parametrize(("dtype", "kernels"), [(BRAIN, True), (HALF, False)])
-def test_edits_are_seen(dtype, kernels):
+def test_edits_are_seen(dtype, kernels, monkeypatch):
     """An entry that a clamp holds takes no part in the others' steps, as in float32."""
+    monkeypatch.setattr(_constants, "LOOKAHEAD", 0)  # It would carry each edit further.
     narrow = Parts(sparse=True).to(dtype)
     narrow.dense.weight.data[:, 0] = 1.5
     wide, eps = copy.deepcopy(narrow).float(), torch.finfo(dtype).eps
@@ -86,7 +87,7 @@ def test_edits_are_seen(dtype, kernels):
         model.table.weight.data[2] = 0
 
     for model in (wide, narrow):
-        optimizer = train(model, 60, edit, lr=eps / 2, kernels=kernels)
+        optimizer = train(model, 30, edit, lr=eps / 2, kernels=kernels)
     torch.testing.assert_close(flat(narrow).float(), flat(wide), rtol=0, atol=eps)
     narrow.load_state_dict((other := Parts(sparse=True).to(dtype)).state_dict())
     run(narrow, optimizer, [0], lambda own, _: own(0).backward())
