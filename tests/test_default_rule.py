@@ -194,7 +194,7 @@ def test_annealing_does_not_repeat_a_schedulers_work(kernels, monkeypatch):
         for step in range(200):
             optimizer.param_groups[0]["lr"] = rate if step == 199 else 0.01
             before = layer.weight.detach().clone()
-            layer(torch.randn(64, 16).double()).backward(torch.randn(64, 16).double())
+            layer(torch.randn(64, 16).double().sign()).backward(torch.randn(64, 16).double())
             optimizer.step()
             optimizer.zero_grad()
         return (layer.weight - before).norm().item()
