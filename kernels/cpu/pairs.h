@@ -10,7 +10,7 @@
 template <class T>
 constexpr bool kCanPair = std::is_same_v<T, float>;
 
-// Whether the processor has the instruction, and is AMD's: Intel's runs no faster than that for floats.
+// Whether the processor has the instruction, and is AMD's: only there is it known to be faster.
 inline bool pairs_pay() {
   static const bool pays = [] {
     unsigned a = 0, b = 0, c = 0, d = 0;

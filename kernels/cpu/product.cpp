@@ -72,7 +72,7 @@ void multiply_tiles(const Tiles<T>& tiles, Index row, Index count) {
     // The first tiles each fetch a part of the next panel.
     if (const Index part = row / kRows; tiles.is_large && part < kTileVectors) {
       auto ahead = (std::uintptr_t)b + (kVectors + part) * depth * kVectorBytes;
-      for (; b != end; ahead += kVectorBytes) __builtin_prefetch((const void*)ahead, 0, 2), add();
+      while (b != end) __builtin_prefetch((const void*)ahead, 0, 2), add(), ahead += kVectorBytes;
     } else {
       _Pragma("GCC unroll 2") while (b != end) add();
     }
