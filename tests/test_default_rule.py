@@ -101,7 +101,7 @@ def test_a_new_model_learns_the_strong_directions_first_and_sooner_with_many_row
             optimizer.zero_grad()
         return optimizer.diagnostics()["A_condition/model"]
 
-    assert condition(64, 40) < 10
+    assert condition(64, 40) < 3 / _constants.EARLY_DAMPING
     assert condition(2**15, 40) > 100
 
 
