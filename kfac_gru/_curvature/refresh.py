@@ -76,9 +76,10 @@ def refresh(
                 jobs += _cut(job, _JOB_ELEMENTS if group.size > 1 else _BATCH_ELEMENTS)
             index = range(len(side.index)) if recipe.pi_damping else side.index
             needs.append((side, results[key], index[: root_count(side, recipe)], rank))
-    lost = [] if _run(jobs, recipe, group, placement) else _failed([*results.values()])
+    are_finite, stacks = _run(jobs, recipe, group, placement), [*results.values()]
+    lost = set() if are_finite else {stacks[place] for place in _failed(stacks)}
     for side, stack, places, rank in needs:
-        if any(stack is [*results.values()][place] for place in lost):
+        if stack in lost:
             warnings.warn(
                 f"no root of {side.factor.name} was found; the last one stays", stacklevel=2
             )

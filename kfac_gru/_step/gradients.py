@@ -82,9 +82,8 @@ class Guard:
         self, grads: Gradients, known: float | None, wait: bool, overflow: Tensor | None
     ) -> Checked | None:
         if known is None:
-            known = self._native_norm(
-                values := [g.values() if g.is_sparse else g for g in grads.values()]
-            )
+            values = [g.values() if g.is_sparse else g for g in grads.values()]
+            known = self._native_norm(values)
         if known is not None:
             return self._judge(grads, known, overflow)
         norms = _torch.each_norm(values)

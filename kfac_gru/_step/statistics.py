@@ -109,10 +109,8 @@ class Statistics:
         self._root_seconds += perf_counter() - start
         message = "step %d: new roots; so far %.3f s averaging factors, %.3f s on roots"
         _LOG.info(message, step, self._factor_seconds, self._root_seconds)
+        message = "step %d: %s diagonal min %.3g, mean %.3g, max %.3g"
         for site in trained if _LOG.isEnabledFor(logging.DEBUG) else ():
             for factor in filter(readings.__contains__, site.factors.values()):
-                own, message = (
-                    readings[factor],
-                    "step %d: %s diagonal min %.3g, mean %.3g, max %.3g",
-                )
+                own = readings[factor]
                 _LOG.debug(message, step, factor.name, own.min(), own.mean(), own.max())

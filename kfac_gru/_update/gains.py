@@ -45,8 +45,9 @@ def set_gains(trained: list[Site], readings: Readings, step: int) -> None:
 def _rows(site: Site, readings: Readings) -> float:
     """Count a step's rows, without those of a dense layer that the loss leaves out."""
     nonzero = site.blocks[0].gradients.factor.nonzero
-    is_known = nonzero in readings and not site.from_gradient
-    return max(1, site.load * (readings[nonzero].item() if nonzero and is_known else 1))
+    if site.from_gradient or nonzero is None or nonzero not in readings:
+        return max(1, site.load)
+    return max(1, site.load * float(readings[nonzero].item()))
 
 
 def _hidden_reach(site: Site, block: Block, readings: Readings) -> Array | float:
