@@ -1,6 +1,7 @@
 """What the default guarantees when data drifts, is rare, or meets trained weights."""
 
 import copy
+from functools import partial
 
 import pytest
 import torch
@@ -8,6 +9,7 @@ from torch import nn
 from torch.nn import functional as F
 
 from kfac_gru import KFAC
+from kfac_gru.nn import GRU, LSTM, GRUConfig, LSTMConfig
 
 KINDS = [(nn.GRU, 12), (nn.LSTM, 24), (nn.RNN, 16)]
 
@@ -179,3 +181,38 @@ def test_models_that_compute_the_same_train_the_same(one, other, width):
         return copy.deepcopy(model.state_dict())
 
     torch.testing.assert_close(trained(one), trained(other), rtol=0, atol=1e-6)
+
+
+class Normalized(nn.Module):
+    """Normalizes the product with its state, which starts at zero."""
+
+    def __init__(self, inputs, width, bias=False):
+        super().__init__()
+        self.read, self.own = nn.Linear(inputs, width), nn.Linear(width, width, bias)
+        if bias:
+            nn.init.zeros_(self.own.bias)
+
+    def forward(self, x):
+        h = x.new_zeros(x.shape[1], self.own.in_features)
+        states = [h := (F.layer_norm(self.own(h), h.shape[1:]) + u).tanh() for u in self.read(x)]
+        return torch.stack(states), h
+
+
+@pytest.mark.parametrize("width", [12, 32])
+@pytest.mark.parametrize(
+    "kind",
+    [
+        Normalized,
+        partial(Normalized, bias=True),
+        lambda *sizes: GRU(GRUConfig(*sizes, layer_norm=True)),
+        lambda *sizes: LSTM(LSTMConfig(*sizes, layer_norm=True)),
+    ],
+)
+def test_a_layer_norm_on_a_first_state_of_zeros_does_not_slow_it(kind, width):
+    def last_loss(build):
+        torch.manual_seed(0)
+        optimizer = build(model := Echo(kind, width))
+        batches = (columns(32).sign() for _ in range(120))  # A norm would hide their sizes.
+        return sum([step(optimizer, model(x)) for x in batches][-10:])
+
+    assert last_loss(KFAC) < last_loss(adam) / 3

@@ -1,6 +1,7 @@
 """Sites: the blocks that share their rows, and what a step has brought them so far."""
 
 import math
+from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -72,6 +73,13 @@ class Site:
         factors = self.factors.values()
         return [*factors, *(own for factor in factors for own in factor.companions.values())]
 
+    @cached_property
+    def _lone_inputs(self) -> dict[Factor, Factor]:
+        """Under the default rule, each ``G`` that goes with a single ``A`` with no bias."""
+        pairs = {(block.gradients.factor, block.inputs.factor) for block in self.blocks}
+        uses = Counter(g for g, _ in pairs)
+        return {g: a for g, a in pairs if uses[g] == 1 and a.wild and not a.bias}
+
     def sums(self) -> dict[Factor, Tensor]:
         """Return the ``square`` of all moments. They start at zero, in one piece of memory."""
         if new := [factor for factor in self.moments if factor.square is None]:
@@ -112,8 +120,14 @@ class Site:
         self._waiting, self._waiting_rows = {}, 0
 
     def _sum(self, parts: _Parts, chosen: Tensor | None, weight: float) -> None:
-        sums, rows = self.sums(), []
-        for factor, own in zip(self.factors.values(), parts, strict=True):
+        sums, rows, given = self.sums(), [], dict(zip(self.factors.values(), parts, strict=True))
+        # A row whose input is zero adds nothing to the gradient. Yet its `g` may dwarf all others,
+        # as when a layer norm meets the product with a first state of zeros.
+        for g, a in self._lone_inputs.items():
+            if given[a][0].is_floating_point():
+                counts = torch.cat([own.any(2, keepdim=True) for own in given[a]], 1).any(1, True)
+                given[g] = tuple(own * counts for own in given[g])
+        for factor, own in given.items():
             square = sums[factor]
             if own[0].is_floating_point():
                 others = (None if f is None else sums[f] for f in (factor.absolute, factor.nonzero))
