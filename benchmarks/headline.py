@@ -16,6 +16,8 @@ import torch
 
 from kfac_gru import KFAC
 from kfac_gru.compare import Conditions, Task, compare, measure, train
+from kfac_gru.compare._optimizers import built_in
+from kfac_gru.compare._search import Point
 
 from .long import CHOOSE, CONFIRM, load
 from .score import summarize
@@ -42,10 +44,7 @@ def with_decay(task: Task) -> list[float]:
         print(f"  {task.name} at {part}: {loss!r}", flush=True)
         return loss - rival["loss"]
 
-    def adamw(model: torch.nn.Module) -> torch.optim.AdamW:
-        settings = {"betas": (0.9, 0.99), "weight_decay": rival["weight_decay"], "fused": True}
-        return torch.optim.AdamW(model.parameters(), rival["rate"], **settings)
-
+    adamw = built_in("adamw", None).at(Point(rival["rate"], rival["weight_decay"]))
     high = next((part for part in BUDGETS[1:] if excess(part) <= 0), BUDGETS[-1])
     low = BUDGETS[BUDGETS.index(high) - 1]
     # Between a miss and a hit, the loss is taken as linear in the logarithm of the steps.
