@@ -114,7 +114,9 @@ struct Part {  // A block with its state, or a parameter that has no block.
   T* bias_average;
   T* square;  // Null, unless the part follows Adam.
 
-  // For each row.
+  // For each row. A part that follows Adam has only `lead` and `row_visits`.
+  T* lead;
+  T* bias_lead;
   T* row_square;
   T* row_steps;
   T* row_age;

@@ -11,6 +11,7 @@
 //   Held<Record>       a copy of a record, or a reference to it
 //   absolute, root     of lanes
 //   total(lanes)       the team's sum
+//   highest(lanes)     the team's maximum
 //   EACH(i, n)         a loop over single numbers that the team shares; `total` adds those up too
 //   LEADER             true in one member
 //   converge()         returns once all members have come this far
@@ -56,7 +57,7 @@ template <class T>
 struct Span {
   const Input<T>* input;
   index_t count, column;
-  T *weight, *momentum, *previous, *average, *anchor, *square;
+  T *weight, *momentum, *previous, *average, *lead, *visits, *anchor, *square;
   const T *grad, *scales;
 };
 
@@ -93,13 +94,13 @@ struct Piece {
     const index_t count = part.length && part.length - start < part.columns ? part.length - start : part.columns;
     if (weight->grad)
       body(Span<T>{weight, count, 0, weight->weight + start, part.momentum + start,
-                   from(part.previous, start), part.average + start, from(part.anchor, start),
-                   from(part.square, start), weight->grad + in_gradient(row) * part.columns,
-                   from(part.scales, left)});
+                   from(part.previous, start), part.average + start, part.lead + own,
+                   part.row_visits + own, from(part.anchor, start), from(part.square, start),
+                   weight->grad + in_gradient(row) * part.columns, from(part.scales, left)});
     if (bias && bias->grad)
       body(Span<T>{bias, 1, part.columns, bias->weight + own, part.bias_momentum + own,
-                   part.bias_previous + own, part.bias_average + own, nullptr, nullptr,
-                   bias->grad + own, part.scales + left + part.columns});
+                   part.bias_previous + own, part.bias_average + own, part.bias_lead + own, nullptr,
+                   nullptr, nullptr, bias->grad + own, part.scales + left + part.columns});
   }
 };
 
@@ -261,6 +262,35 @@ FUNCTION void rescale(const Part<T>& part, index_t gate) {
   control.row_unit = after > 0 ? part.entries[gate] / (after * double(width(part))) : 0;
 }
 
+// Returns the largest distance of an entry from its mean. `_update/means.py` says what for.
+template <class T>
+FUNCTION float lead_of(const Span<T>& s) {
+  const Lanes<T> zero{};
+  Lanes<T> lead{};
+  each<T>(s.count, [&](auto at) {
+    const Lanes<T> w = at(s.weight), mean = at(s.average);
+    const Lanes<T> distance = w == 0 ? zero : mean == 0 ? zero : absolute(w - mean);
+    lead = distance > lead ? distance : lead;
+  });
+  return float(highest(lead));
+}
+
+// Forgets a span's mean if other code has changed the span since its last step.
+template <class T>
+FUNCTION void restart(const Span<T>& s) {
+  const float known = float(*s.lead);
+  if (lead_of(s) == known) return;
+  each<T>(s.count, [&](auto at) { at.put(s.average, Lanes<T>{}); });
+  if (LEADER && s.visits) *s.visits = 0;
+  converge();
+}
+
+template <class T>
+FUNCTION void note_lead(const Span<T>& s) {
+  const float lead = lead_of(s);
+  if (LEADER) *s.lead = lead;
+}
+
 template <class T>
 FUNCTION void apply_adam(const Span<T>& s, const Part<T>& part, const Constants& c) {
   Held<Control> control = *part.control;
@@ -269,7 +299,9 @@ FUNCTION void apply_adam(const Span<T>& s, const Part<T>& part, const Constants&
   const T share = T(1 / c.HORIZON / (1 - pow(1 - 1 / c.HORIZON, steps)));
   const T clip = T(control.clip), epsilon = T(c.ADAM_EPSILON * control.rms), stale = T(c.NEGLIGIBLE);
   const T size = T(rate * part.rate_factor), kept = T(1 - rate * s.input->weight_decay);
-  const T recent = T(control.share);
+  const bool is_dense = !s.input->named;
+  if (is_dense) restart(s);
+  const T visits = is_dense ? *s.visits + 1 : 1, recent = T(share_of(visits, c));
   const Lanes<T> zero{};
   each<T>(s.count, [&](auto at) {
     const Lanes<T> g = clip * at(s.grad), w = at(s.weight);
@@ -277,9 +309,13 @@ FUNCTION void apply_adam(const Span<T>& s, const Part<T>& part, const Constants&
     const Lanes<T> blend = (1 - fresh) * at(s.momentum) + fresh * g;
     const Lanes<T> m = g != 0 ? blend : w == 0 ? zero : absolute(blend) < stale * spread ? zero : blend;
     at.put(s.momentum, m), at.put(s.square, v);
-    const Lanes<T> moved = kept * w - size * m / spread, mean = at(s.average) == 0 ? w : at(s.average);
-    at.put(s.weight, moved), at.put(s.average, s.input->named ? moved : mean + recent * (w - mean));
+    at.put(s.weight, kept * w - size * m / spread);
+    const Lanes<T> mean = at(s.average) == 0 ? w : at(s.average);
+    if (is_dense) at.put(s.average, mean + recent * (w - mean));
   });
+  if (!is_dense) return;
+  note_lead(s);
+  if (LEADER) *s.visits = visits;
 }
 
 // What a step does to one row of a block.
@@ -292,6 +328,7 @@ struct Row {
 template <class T>
 FUNCTION Row<T> advance(const Piece<T>& piece, const Control& control, const Constants& c, index_t row) {
   const Part<T>& part = piece.part;
+  piece.spans(row, [](const Span<T>& s) { restart(s); });
   const index_t own = piece.in_weight(row);
   const double gap = piece.gap(row), left = faded(control.fresh, gap - 1);
   const double latest = part.row_sums[piece.in_gradient(row)] * control.row_unit;
@@ -310,7 +347,7 @@ FUNCTION Row<T> advance(const Piece<T>& piece, const Control& control, const Con
   if (gap > 1) found.stretch *= left + (1 - left) / sqrt(1 - part.weight->momentum);
   found.fresh = 1 - (1 - control.fresh) * left;
   found.decay = control.decay * smaller(gap, 1 / c.ROW_DAMPING) / annealed, found.anchored = 1 - 1 / gap;
-  found.recent = share_of(visits, c), found.onward = c.LOOKAHEAD * control.schedule * found.recent / gap;
+  found.recent = share_of(visits, c), found.onward = c.LOOKAHEAD * found.recent / gap;
   return found;
 }
 
@@ -335,12 +372,15 @@ FUNCTION void apply(const Part<T>& part, const Constants& c, Item item) {
       const double rate = rate_of(*s.input);
       const T kept = T(1 - rate * s.input->weight_decay), size = T(rate * own.size);
       if (idle) {
-        if (kept != 1) each<T>(s.count, [&](auto at) { at.put(s.weight, kept * at(s.weight)); });
-        return;
+        if (kept == 1) return;
+        restart(s);
+        each<T>(s.count, [&](auto at) { at.put(s.weight, kept * at(s.weight)); });
+        return note_lead(s);
       }
       if (s.square) return apply_adam(s, part, c);
       const T decay = s.column ? 0 : T(own.decay), shrunk = decay / (1 + decay), fresh = T(own.fresh);
-      const T along = size * T(own.stretch), recent = T(own.recent), onward = T(own.onward);
+      const T along = size * T(own.stretch), recent = T(own.recent);
+      const T onward = T(own.onward * smaller(1, rate / c.BASE_RATE));
       const T* const whitened = part.whitened + piece.in_work(row) + s.column;
       const bool is_plain = alike && piece.kind(row) == kFree;
       each<T>(s.count, [&](auto at) {
@@ -363,6 +403,7 @@ FUNCTION void apply(const Part<T>& part, const Constants& c, Item item) {
         }
         at.put(s.previous, w), at.put(s.weight, moved), at.put(s.average, mean + recent * (counted - mean));
       });
+      note_lead(s);
     });
   }
 }

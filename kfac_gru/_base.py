@@ -31,6 +31,7 @@ class SharedMethods:
         """Plan for the groups, and meet the other ranks. Collective."""
         self._engine, self._store = engine, Store(engine, steps)
         self._store.pull(self.state, self.param_groups)
+        self._store.synchronize(self.param_groups)
         if engine.ranks.connect(self, engine.plan, model):  # type: ignore[arg-type]
             self._join_wrapper()
 
@@ -39,10 +40,13 @@ class SharedMethods:
         self._store.synchronize(self.param_groups)
 
     def _pull(self) -> Engine:
-        """Return the engine, once it follows the groups, their state and any DDP wrapper."""
+        """Return the engine, once it follows the groups, their state and DDP. Collective."""
         engine, plan = self._engine, self._engine.plan
         self._store.pull(self.state, self.param_groups)
         engine.late |= engine.plan is not plan
+        if not self._store.is_agreed:
+            engine.late = True
+            self._store.synchronize(self.param_groups)
         if not engine.ranks.settled and engine.ranks.settle(self, engine.plan):  # type: ignore[arg-type]
             self._join_wrapper()
         return engine
@@ -129,7 +133,7 @@ class SharedMethods:
                 Their gradients measure the noise, and give ``critical_batches``. Under DDP, take
                 them from the wrapper's ``module``.
         """
-        return diagnostics.collect(self._engine, self.state, losses)
+        return diagnostics.collect(self._engine, self.state, losses, self._store.averaged)
 
     def average_gradients(self, weight: float = 1.0) -> None:
         """Average the gradients over MPI ranks now, rather than in ``step()``. Collective.

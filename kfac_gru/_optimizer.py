@@ -19,8 +19,7 @@ from ._model.plan import Exclusion, Scope
 from ._recipe import Recipe, Schedule, resolve
 from ._step.engine import Engine
 from ._step.ranks import Ranks
-from ._update import rule_of
-from ._update.swap import Edits, swap_averages
+from ._update import means, rule_of
 
 _ADAMS_RATE = 0.001
 
@@ -107,7 +106,7 @@ class KFAC(SharedMethods, Optimizer):
         flags = {"amsgrad": amsgrad, "capturable": capturable, "foreach": foreach, "fused": fused}
         self._adam_keys = AdamKeys(betas, eps, **flags)
         Optimizer.__init__(self, params, defaults)
-        self._capturable, self._edits = capturable, Edits()
+        self._capturable = capturable
         engine = Engine(
             Scope.of(module, exclude),
             recipe,
@@ -134,6 +133,7 @@ class KFAC(SharedMethods, Optimizer):
         if hasattr(self, "_engine"):
             try:
                 self._store.pull(self.state, self.param_groups)
+                self._store.synchronize(self.param_groups)
             except (TypeError, ValueError):
                 self.param_groups.pop()
                 raise
@@ -167,7 +167,6 @@ class KFAC(SharedMethods, Optimizer):
             groups[parameter] = groups[parameter] | {"weight_decay": 0.0}
         climbing = [p for g in self.param_groups if g.get("maximize") for p in g["params"]]
         scale, overflow = getattr(self, "grad_scale", None), getattr(self, "found_inf", None)
-        self._edits.before_step(engine.plan.parameters)
         try:
             with engine.arithmetic():
                 if step := engine.begin(groups, scale, overflow):
@@ -179,7 +178,6 @@ class KFAC(SharedMethods, Optimizer):
         finally:
             self._push_after_step()
         self._store.is_torn = False
-        self._edits.accept(engine.plan.parameters)
         return loss
 
     def eval(self) -> None:
@@ -187,12 +185,12 @@ class KFAC(SharedMethods, Optimizer):
 
         With no scheduler, that is a better model than the last weights. Call :meth:`train` before
         the next forward pass that you train on. Buffers stay as they are. So do weights that you
-        have loaded since the last step, and those under the textbook rule, which keeps no mean.
+        have loaded or frozen, and those under the textbook rule, which keeps no mean.
         """
         self._use_averages(True)
 
     def train(self) -> None:
-        """Undo :meth:`eval` bit for bit, if that has been called."""
+        """Undo any :meth:`eval` bit for bit. Weights that you have loaded since then stay."""
         self._use_averages(False)
 
     @torch.inference_mode(False)
@@ -201,12 +199,9 @@ class KFAC(SharedMethods, Optimizer):
         if self.param_groups[0].get("kfac", {}).get("averaged", store.averaged) == wanted:
             return
         store.pull(self.state, self.param_groups)
-        parameters = engine.plan.parameters
-        if not (wanted and self._edits.are_unusual(parameters)):
-            swap_averages(parameters[:: 1 if wanted else -1], engine.blocks, self.state)
-            store.averaged = wanted
-            store.push(self.state, self.param_groups)
-            self._edits.accept(parameters)
+        means.swap(engine.plan.parameters, engine.blocks, self.state)
+        store.averaged = wanted
+        store.push(self.state, self.param_groups)
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         """Clear the gradients, and any statistics that came with them."""
@@ -239,7 +234,6 @@ class KFAC(SharedMethods, Optimizer):
 
         def apply(_: Optimizer) -> None:
             prepared[0](self.state, self.param_groups)
-            self._edits = Edits()
             self._adam_keys.reconcile(self.param_groups)
 
         with (
@@ -251,8 +245,7 @@ class KFAC(SharedMethods, Optimizer):
 
     def __getstate__(self) -> dict[str, Any]:
         own = {
-            name: getattr(self, name)
-            for name in ("_engine", "_store", "_capturable", "_adam_keys", "_edits")
+            name: getattr(self, name) for name in ("_engine", "_store", "_capturable", "_adam_keys")
         }
         return super().__getstate__() | own
 

@@ -114,13 +114,104 @@ def test_the_textbook_rule_has_no_mean():
     assert_same(model, before, 0)
 
 
-def test_weights_that_were_loaded_after_the_last_step_stay():
-    model = new_model()
-    optimizer, best = KFAC(model), copy.deepcopy(model)
+def copy_into_data(model, source):
+    for ours, theirs in zip(model.parameters(), source.parameters(), strict=True):
+        ours.data.copy_(theirs)
+
+
+def load(model, source):
+    model.load_state_dict(source.state_dict())
+
+
+def rebind(model, source):
+    nn.utils.vector_to_parameters(
+        nn.utils.parameters_to_vector(source.parameters()).detach(), model.parameters()
+    )
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("mode", ["eval", "train"])
+@pytest.mark.parametrize("way", [load, copy_into_data, rebind])
+def test_loaded_weights_stay_in_both_modes(way, mode, dtype):
+    model, best = new_model(dtype=dtype), new_model(seed=1, dtype=dtype)
+    optimizer = KFAC(model)
     run(model, optimizer, range(9))
-    model.load_state_dict(best.state_dict())
+    getattr(optimizer, mode)()
+    way(model, best)
+    optimizer.load_state_dict(optimizer.state_dict())
+    for change in optimizer.eval, optimizer.train, optimizer.eval:
+        change()
+        assert_same(model, best, 0)
+
+
+@pytest.mark.parametrize("kernels", [True, False])
+@pytest.mark.parametrize("way", [load, copy_into_data])
+def test_after_a_load_the_mean_and_the_steps_owe_nothing_to_the_old_weights(way, kernels):
+    model, other = new_model(), new_model(seed=1)
+    optimizer = KFAC(model, lr=1e-4, kernels=kernels)
+    run(model, optimizer, range(30))
+    way(model, other)
+    run(model, optimizer, range(30, 40))
+    last = copy.deepcopy(model)
+    assert_same(last, other, 0.01)
     optimizer.eval()
-    assert_same(model, best, 0)
+    assert_same(model, other, 0.01)
+    assert not any(map(torch.equal, model.parameters(), last.parameters()))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_with_no_edit_every_entry_has_a_mean(dtype):
+    model = new_model(lambda: loops.Model(width=300), dtype)
+    optimizer = KFAC(model)
+    last = copy.deepcopy(run(model, optimizer, range(9))).double()
+    model.double()
+    optimizer.eval()
+    for ours, theirs in zip(model.parameters(), last.parameters(), strict=True):
+        assert (ours != theirs).any(-1).all()
+        assert (ours == theirs).double().mean() < 0.01
+
+
+def test_an_edit_ends_only_the_means_that_it_changes():
+    model = new_model()
+    optimizer = KFAC(model)
+    run(model, optimizer, range(9))
+    optimizer.eval()
+    expected = copy.deepcopy(model)
+    optimizer.train()
+    load(model, copy.deepcopy(model))
+    for own in model, expected:
+        own.head.weight.data[1] = 7
+    optimizer.eval()
+    assert_same(model, expected, 0)
+
+
+def test_a_frozen_layer_stays_as_the_others_have_learnt_it():
+    model = new_model()
+    optimizer = KFAC(model)
+    run(model, optimizer, range(9)).gru.requires_grad_(False)
+    last = copy.deepcopy(run(model, optimizer, range(9, 12)))
+    optimizer.eval()
+    assert_same(model.gru, last.gru, 0)
+    assert not model.head.weight.equal(last.head.weight)
+
+
+@pytest.mark.parametrize("kernels", [True, False])
+def test_a_bias_at_a_rate_of_zero_gets_no_look_ahead(kernels):
+    model = new_model()
+    others = [p for p in model.parameters() if p is not model.head.bias]
+    optimizer = KFAC([{"params": others}, {"params": [model.head.bias]}], kernels=kernels)
+    before = run(model, optimizer, range(9)).head.bias.detach().clone()
+    optimizer.param_groups[1]["lr"] = 0.0
+    assert run(model, optimizer, range(9, 14)).head.bias.equal(before)
+
+
+def test_diagnostics_are_the_same_in_both_modes():
+    model = new_model()
+    optimizer = KFAC(model)
+    run(model, optimizer, range(9))
+    before = optimizer.diagnostics()
+    optimizer.eval()
+    assert optimizer.diagnostics() == before
 
 
 @pytest.mark.parametrize("kernels", [True, False])
@@ -199,3 +290,20 @@ def test_the_training_weights_outlive_a_new_plan(outputs):
     optimizer.param_groups.pop()
     optimizer.train()
     loops.assert_identical(model.state_dict(), trained)
+
+
+@pytest.mark.parametrize("kernels", [True, False])
+@pytest.mark.parametrize("sparse", [False, True])
+def test_weight_decay_on_idle_rows_does_not_end_their_means(sparse, kernels):
+    def mean_of(decay):
+        torch.manual_seed(0)
+        table = nn.Embedding(2, 4, sparse=sparse)
+        optimizer = KFAC(table, weight_decay=decay, kernels=kernels)
+        for step in range(40):
+            (table(torch.tensor([step % 2])) * torch.randn(4)).sum().backward()
+            optimizer.step()
+            optimizer.zero_grad()
+        optimizer.eval()
+        return table
+
+    assert_same(mean_of(1e-4), mean_of(0), 1e-3)

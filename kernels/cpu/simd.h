@@ -122,18 +122,28 @@ INLINE void transpose(V (&rows)[n]) {
   }
 }
 
-// The sum of the lanes, by halves.
-template <class V>
-INLINE auto total(V values) {
+// Joins the lanes into one, by halves.
+template <class V, class Join>
+INLINE auto reduced(V values, const Join& join) {
   if constexpr (std::is_floating_point_v<V>) {
     return values;
   } else if constexpr (sizeof(V) == 2 * sizeof(Scalar<V>)) {
-    return values[0] + values[1];
+    return join(values[0], values[1]);
   } else {
     typename VectorOf<Scalar<V>, sizeof(V) / 2>::type halves[2];
     std::memcpy(halves, &values, sizeof values);
-    return total(halves[0] + halves[1]);
+    return reduced(join(halves[0], halves[1]), join);
   }
+}
+
+template <class V>
+INLINE auto total(V values) {
+  return reduced(values, [](auto a, auto b) { return a + b; });
+}
+
+template <class V>
+INLINE auto highest(V values) {
+  return reduced(values, [](auto a, auto b) { return a > b ? a : b; });
 }
 
 template <class V>

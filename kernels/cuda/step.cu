@@ -15,6 +15,14 @@ FUNCTION T total(T own) {
   return own;
 }
 
+FUNCTION real_t highest(real_t own) {
+  for (int lanes = WARP / 2; lanes; lanes /= 2) {
+    const real_t other = __shfl_xor_sync(0xffffffffu, own, lanes);
+    own = other > own ? other : own;
+  }
+  return own;
+}
+
 FUNCTION real_t absolute(real_t x) { return fabs(x); }
 FUNCTION real_t root(real_t x) { return sqrt(x); }
 

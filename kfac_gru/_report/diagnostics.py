@@ -16,6 +16,7 @@ from .._curvature.refresh import dampings, rooted_matrices
 from .._curvature.site import Site
 from .._recipe import Recipe
 from .._step.engine import Engine
+from .._update import means, rounding
 from .._update.rule import State
 from ..kernels._memory import real_type
 
@@ -26,7 +27,9 @@ _DIFFERENCES = (r"(?<=group)\d+$", r"\d+", r"^.*(?=\.)", r"^.+")
 _Numbers = dict[str, Tensor]  # By measure, one for each gate.
 
 
-def collect(engine: Engine, state: State, losses: Iterable[Tensor] | None) -> dict[str, float]:
+def collect(
+    engine: Engine, state: State, losses: Iterable[Tensor] | None, is_averaged: bool
+) -> dict[str, float]:
     """Return the run's numbers, and each gate's under ``measure/block``."""
     recipe, step = engine.recipe, engine.recorder.step
     blocks = {b: s for s in engine.sites for b in s.blocks if b.weight.requires_grad}
@@ -44,7 +47,7 @@ def collect(engine: Engine, state: State, losses: Iterable[Tensor] | None) -> di
         for block, site in blocks.items():
             numbers = _of_factors(block, site, recipe, step)
             if recipe._is_default and "steps" in (saved := state.get(block.weight, {})):
-                numbers |= _of_steps(block, saved)
+                numbers |= _of_steps(block, saved, is_averaged)
             if block in shares:
                 numbers["noise"] = (shares[block][1] / shares[block].sum(0)).clamp(0, 1)
             for measure, values in numbers.items():
@@ -79,10 +82,15 @@ def _of_factors(block: Block, site: Site, recipe: Recipe, step: int) -> _Numbers
     return numbers
 
 
-def _of_steps(block: Block, saved: dict[str, Tensor]) -> _Numbers:
+def _of_steps(block: Block, saved: dict[str, Tensor], is_averaged: bool) -> _Numbers:
     """Read the last step, and the gradient's persistence, from the default rule's state."""
-    before = saved["previous"].reshape(block.arrangement.shape)
-    now = block.arrangement.matrices(block.weight).to(before)
+    now = block.arrangement.view(block.weight)
+    now = (now if (copy := rounding.copy_of(now, dict(saved))) is None else copy).to(
+        saved["previous"]
+    )
+    if is_averaged:
+        now = saved["average"].where(means.has_mean(now, saved), now)
+    before, now = (own.reshape(block.arrangement.shape) for own in (saved["previous"], now))
     moved = (saved["row_steps"] == saved["steps"]) & (saved["steps"] > 0)
     before = before.where(moved, now)
     size = torch.maximum(now.norm(dim=(1, 2)), before.norm(dim=(1, 2)))

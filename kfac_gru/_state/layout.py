@@ -181,6 +181,7 @@ def _problem(
         needed = allowed = needed | curvature_shapes(block, recipe)
     elif block is not None:  # A bias follows Adam while its weight is frozen.
         allowed = rule_of(recipe).shapes(parameter, None) | needed
+        allowed.pop("lead", None)  # It has the spans of either.
         needed = {}
     if is_weight != ("A" in entry or "status" in entry):
         return (

@@ -18,8 +18,8 @@ from .._capture.forms import Findings
 from .._model.plan import Plan, shaped
 from .._recipe import Ramp, Recipe
 from .._step.engine import Engine
+from .._update import means
 from .._update.rule import State
-from .._update.swap import swap_averages
 from . import header, layout, migration
 from .counts import Counts
 
@@ -63,6 +63,8 @@ class Store:
     Attributes:
         averaged: whether the weights have changed places with their running means.
         is_torn: whether a step has begun and not ended. The next one then reads everything anew.
+        is_agreed: whether the ranks have met since the parameters last changed. One rank alone
+            may notice a change, as when it saves or validates.
     """
 
     def __init__(self, engine: Engine, steps: bool) -> None:
@@ -74,10 +76,10 @@ class Store:
         self._revision, self.averaged = -1, False
         self._recipe = self._findings = ""
         self.counts = Counts([], {})
-        self.is_torn = False
+        self.is_torn = self.is_agreed = False
 
     def pull(self, state: State, groups: Groups) -> None:
-        """Follow any change since the last :meth:`push`. Collective if the groups have changed."""
+        """Follow any change since the last :meth:`push`."""
         engine, parameters = self._engine, shaped(_parameters(groups))
         stored = groups[0].get("kfac", self._header)
         untouched = not self.is_torn and self._snapshot.matches(_values(state, parameters))
@@ -93,8 +95,7 @@ class Store:
         with self._training_weights(state) if stays else nullcontext():
             self._adopt(plan, recipe, head, self._fitting(plan, recipe, state), state, groups)
         self.is_torn = False
-        if not fits:
-            self.synchronize(groups)
+        self.is_agreed &= fits
 
     def replan(self, findings: Findings, state: State, groups: Groups, search: bool) -> None:
         """Go on with what watching the model has shown."""
@@ -111,11 +112,11 @@ class Store:
             p for p in engine.plan.parameters if self.averaged and "average" in state.get(p, ())
         ]
         held = [p for p in held if not layout.misfit("", p, state[p])]
-        swap_averages(held[::-1], engine.blocks, state)
+        means.swap(held, engine.blocks, state)
         try:
             yield
         finally:
-            swap_averages(held, engine.blocks, state)
+            means.swap(held, engine.blocks, state)
 
     def _fitting(self, plan: Plan, recipe: Recipe, state: State) -> State:
         """Return the entries of ``state``, but ours anew where a block has come or gone."""
@@ -138,6 +139,7 @@ class Store:
         opaque = {n for n, value in values.items() if callable(value) and type(value) is not Ramp}
         lines = [f"{n}={'a function' if n in opaque else value}" for n, value in values.items()]
         local = set(_parameters([group for group in groups if group.get("local")]))
+        self.is_agreed = True
         engine.ranks.synchronize(engine.plan, lines, local)
 
     def push(self, state: State, groups: Groups, whole: bool = False) -> None:

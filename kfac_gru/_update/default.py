@@ -49,6 +49,10 @@ class _Stepper:
         self, step: Step, state: State, parameters: list[Tensor], sparse: set[Tensor]
     ) -> None:
         parts = divide(step, state, parameters, sparse)
+        # The others learn to fit a frozen parameter as it is, and not its mean.
+        for frozen in step.groups.keys() - set(parameters):
+            if "average" in (entry := state.get(frozen, {})):
+                entry["average"].zero_()
         # The kernels step parts at the same time, so those that share memory go one by one.
         apart = (part for part in parts if step.workspace["shared"].isdisjoint(part.parameters))
         fast = [part for part in apart if step.kernels and native.serves(part, parts[0].like, step)]

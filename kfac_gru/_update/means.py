@@ -1,60 +1,79 @@
-"""Exchange the model's weights with their running means."""
+"""Tell whether the weights' running means are still theirs, and exchange the two.
 
-from collections.abc import Iterable, Sequence
+A parameter's entries, in its block's order, are cut into equal *spans*: a block's rows, or pieces
+of a parameter that has none. Each step notes a span's ``lead``, the largest distance of an entry
+from its mean. If that differs later, other code has loaded or changed the span, and its mean is
+that of another model. A maximum is exact in any order and the same after a swap, so the test needs
+no tolerance, and serves on any device, in either mode and after a checkpoint.
+"""
+
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 
 import torch
 from torch import Tensor
 
-from .. import _torch
 from .._curvature.block import Block, as_real
 from . import rounding
 from .rule import State
 
+Entry = Mapping[str, Tensor]
+
+
+def spread(values: Tensor, like: Tensor) -> Tensor:
+    """Give each entry of ``like`` the value of its span."""
+    width = -(-like.numel() // values.numel())
+    return values.reshape(-1, 1).expand(-1, width).flatten()[: like.numel()].view(like.shape)
+
+
+def lead(weight: Tensor, entry: Entry) -> Tensor:
+    """Return each span's lead. It is rounded to float32, so that a cast to float64 keeps it."""
+    mean, known = entry["average"], entry["lead"]
+    distances = (weight.to(mean) - mean).abs().where(_are_paired(weight, mean), 0).flatten()
+    padded = torch.nn.functional.pad(distances, (0, -len(distances) % known.numel()))
+    return padded.view(known.numel(), -1).amax(1).view(known.shape).float()
+
+
+def is_replaced(weight: Tensor, entry: Entry) -> Tensor:
+    """Tell for each span whether it is no longer as the last step has left it."""
+    return lead(weight, entry) != entry["lead"].float()
+
+
+@contextmanager
+def stepping(weight: Tensor, entry: Entry, spans: Tensor) -> Iterator[None]:
+    """Let the rule change some ``spans``. First forget the means of those that were replaced."""
+    known = entry["lead"]
+    replaced = is_replaced(weight, entry) & spans
+    entry["average"].masked_fill_(spread(replaced, weight), 0)
+    if "row_visits" in entry:  # A bias goes by its weight's.
+        entry["row_visits"].masked_fill_(replaced, 0)
+    yield
+    known.copy_(lead(weight, entry).where(spans, known))
+
+
+def has_mean(weight: Tensor, entry: Entry) -> Tensor:
+    """Tell for each entry whether ``average`` holds its counterpart."""
+    mean = entry["average"]
+    return _are_paired(weight, mean) & ~spread(is_replaced(weight, entry), mean)
+
+
+def _are_paired(weight: Tensor, mean: Tensor) -> Tensor:
+    """If either is zero, the entry is pruned, or has not been stepped."""
+    return (weight != 0).to(mean.device) & (mean != 0)
+
 
 @torch.no_grad()
-def swap_averages(parameters: Iterable[Tensor], blocks: Iterable[Block], state: State) -> None:
-    """Swap each entry with its mean. A second call, in the reverse order, undoes that exactly.
-
-    An entry stays if either is zero: it is then pruned, or has not been stepped.
-    """
+def swap(parameters: Iterable[Tensor], blocks: Iterable[Block], state: State) -> None:
+    """Swap each entry that has a mean with it. A second call undoes that exactly."""
     arrangements = {block.weight: block.arrangement for block in blocks}
     for parameter in parameters:
-        if (mean := state.get(parameter, {}).get("average")) is not None:
-            weight = as_real(parameter)
-            weight = arrangements[parameter].view(weight) if parameter in arrangements else weight
-            copy = rounding.copy_of(weight, state[parameter])
-            with rounding.widened(weight, copy, state[parameter].get("previous")) as weight:
-                theirs, ours = mean.to(weight, copy=True), weight.to(mean, copy=True)
-                swapped = (theirs != 0) & (weight != 0)
-                weight.copy_(theirs.where(swapped, weight))
-                mean.copy_(ours.where(swapped.to(mean.device), mean))
-
-
-class Edits:
-    """Notices weights that were replaced since the last step, as by ``load_state_dict``.
-
-    Their mean is then that of another model. An edit that also came before the last step, such as
-    a clamp, is part of the training.
-    """
-
-    def __init__(self) -> None:
-        self._versions: list[int] = []
-        self._around_edits: tuple[list[int], list[int]] = [], []
-
-    def __reduce__(self) -> tuple[object, ...]:
-        return Edits, ()
-
-    def before_step(self, parameters: Sequence[Tensor]) -> None:
-        self._around_edits = self._versions, [*map(_torch.version, parameters)]
-
-    def accept(self, parameters: Sequence[Tensor]) -> None:
-        """Take the weights as they are now for the optimizer's own."""
-        self._versions = [*map(_torch.version, parameters)]
-
-    def are_unusual(self, parameters: Sequence[Tensor]) -> bool:
-        edited = _changed(self._versions, [*map(_torch.version, parameters)])
-        return any(parameters[i].requires_grad for i in edited - _changed(*self._around_edits))
-
-
-def _changed(then: list[int], now: list[int]) -> set[int]:
-    return {place for place, (a, b) in enumerate(zip(then, now, strict=False)) if a != b}
+        if (mean := (entry := state.get(parameter, {})).get("average")) is None or not mean.numel():
+            continue
+        weight = as_real(parameter)
+        weight = arrangements[parameter].view(weight) if parameter in arrangements else weight
+        with rounding.widened(
+            weight, rounding.copy_of(weight, entry), entry.get("previous")
+        ) as own:
+            swapped, theirs = has_mean(own, entry), mean.to(own, copy=True)
+            mean.copy_(own.to(mean).where(swapped, mean))
+            own.copy_(theirs.where(swapped.to(own.device), own))

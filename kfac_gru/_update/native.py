@@ -83,7 +83,7 @@ class NativeParts:
             for parameter, (grad, group) in zip(
                 self._stepped[part], part.inputs(step), strict=True
             ):
-                if not (grad is None or part.is_sparse or is_plain(grad, self._like)):
+                if not (grad is None or grad.is_sparse or is_plain(grad, self._like)):
                     grad = self._like.new_empty(grad.shape).copy_(grad.to_dense())
                 self._native.read(parameter, grad, group)
         self._native.run(step.checked.live, self._multiply and partial(self._multiply, step))
@@ -100,7 +100,8 @@ def _fields(part: Part) -> Fields:
         fields |= {"aging": part.aging}
         fields |= {f"bias_{n}": tensor for saved in part.saved[1:] for n, tensor in saved.items()}
     elif not part.is_sparse:
-        fields["length"] = part.shape[2]
+        length, spans = part.shape[2], part.saved[0]["lead"].numel()
+        fields |= {"length": length, "rows": spans, "columns": -(-length // spans)}
     return fields
 
 

@@ -14,11 +14,13 @@ from . import adam, rounding
 from .rule import Shapes, State, Step, owners, saved_tensors
 
 ENTRY_STATE = ("momentum", "previous", "average")
-ROW_STATE = ("row_square", "row_steps", "row_age", "row_visits")
+SPAN_STATE = ("lead", "row_visits")
+ROW_STATE = (*SPAN_STATE, "row_square", "row_steps", "row_age")
 GATE_STATE = (
     *("steps", "gradient_square", "momentum_square", "direction_square"),
     *("entries", "warmup", "inertia"),
 )
+_SPAN = 256  # The most entries in a span of a parameter that has no block.
 _NO_GROUP = {"lr": 0.0, "momentum": 0.0, "weight_decay": 0.0}
 
 
@@ -26,12 +28,14 @@ def shapes(parameter: Tensor, block: Block | None) -> Shapes:
     """Name the tensors in ``state[parameter]``."""
     if block is None:
         parameter = as_real(parameter)
-        return adam.shapes(parameter) | {"gradient_square": (1, 1, 1), "average": parameter.shape}
-    own: Shapes = dict.fromkeys(ENTRY_STATE, parameter.shape)
+        spans = dict.fromkeys(SPAN_STATE, (1, -(-parameter.numel() // _SPAN), 1))
+        own = adam.shapes(parameter) | {"gradient_square": (1, 1, 1), "average": parameter.shape}
+        return own | spans
+    gates, rows, _ = block.shape
+    own = dict.fromkeys(ENTRY_STATE, parameter.shape) | {"lead": (gates, rows, 1)}
     if parameter is block.weight:
-        own = dict.fromkeys(ENTRY_STATE, block.arrangement.view(parameter).shape)
+        own |= dict.fromkeys(ENTRY_STATE, block.arrangement.view(parameter).shape)
         own |= {"anchor": parameter.shape} if block.kind == "embedding" else {}
-        gates, rows, _ = block.shape
         own |= dict.fromkeys(GATE_STATE, (gates, 1, 1))
         own |= dict.fromkeys(ROW_STATE, (gates, rows, 1))
     return own
@@ -131,8 +135,8 @@ class Part:
     def inputs(self, step: Step) -> list[Input]:
         """Return each parameter's gradient and group.
 
-        A sparse part's gradient names whole rows. Its weight decay reaches the other rows too, and
-        so is done with here.
+        A sparse part's gradient names whole rows. Its weight decay reaches the other rows too, so a
+        block then takes a dense gradient, and any other is decayed here.
         """
         found = [
             Input(step.checked.raw.get(p), step.groups.get(p, _NO_GROUP)) for p in self.parameters
@@ -143,6 +147,8 @@ class Part:
         if grad is None or not self.is_sparse:
             return found
         if group["weight_decay"]:
+            if self.block is not None:
+                return [Input(grad.to_dense(), group)]
             self.stepped()[0].mul_(1 - group["lr"] * group["weight_decay"] * step.checked.live)
         grad = grad if grad.is_sparse and grad.sparse_dim() == 1 else grad.to_dense().to_sparse(1)
         return [Input(grad, group | {"weight_decay": 0.0})]

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from . import means
 from .parts import ENTRY_STATE, ROW_STATE, Input, Part
 from .rule import Step
 from .stages import Given, Memory, adam_step, block_step
@@ -20,10 +21,10 @@ def step(part: Part, step: Step) -> None:
         part.widen(step, scope)
         inputs = part.inputs(step)
         grad, group = inputs[0]
-        if part.is_sparse and grad is not None:
+        if part.is_sparse and grad is not None and grad.is_sparse:
             _step_rows(part, grad, group, step)
         elif any(own.grad is not None for own in inputs):
-            _step_whole(part, inputs, step)
+            _step_whole(part, inputs, step, scope)
 
 
 def _step_rows(part: Part, grad: Tensor, group: dict[str, Any], step: Step) -> None:
@@ -31,16 +32,17 @@ def _step_rows(part: Part, grad: Tensor, group: dict[str, Any], step: Step) -> N
     rows, saved, table = grad.indices()[0], part.saved[0], part.stepped()[0]
     if not len(rows):
         return
-    dims = dict.fromkeys(_BY_ENTRY, 0) | dict.fromkeys(ROW_STATE, 1)
+    dims = dict.fromkeys(_BY_ENTRY, 0) | dict.fromkeys(ROW_STATE if part.block else (), 1)
     copies = {n: saved[n].index_select(dims[n], rows) for n in saved.keys() & dims.keys()}
     few = replace(part, parameters=[table[rows]], saved=[saved | copies], copies={})
-    _step_whole(few, [Input(grad.values(), group)], step)
+    with ExitStack() as scope:
+        _step_whole(few, [Input(grad.values(), group)], step, scope)
     table[rows] = few.weight
     for name, copy in copies.items():
         saved[name].index_copy_(dims[name], rows, copy)
 
 
-def _step_whole(part: Part, inputs: list[Input], step: Step) -> None:
+def _step_whole(part: Part, inputs: list[Input], step: Step, scope: ExitStack) -> None:
     like, live, (gates, rows, columns) = part.like, step.checked.live, part.shape
     parameters = part.stepped()
 
@@ -63,11 +65,15 @@ def _step_whole(part: Part, inputs: list[Input], step: Step) -> None:
 
     w, g = join(parameters), join([own.grad for own in inputs])
     g = g.where(live > 0, 0) if isinstance(live, Tensor) else g
+    rates = [number(own.group["lr"]) for own in inputs]
+    kept = [1 - r * own.group["weight_decay"] * live for r, own in zip(rates, inputs, strict=True)]
+    active = g.any(2, keepdim=True)
+    for parameter, saved, own, left in zip(parameters, part.saved, inputs, kept, strict=True):
+        if own.grad is not None and (part.block or not part.is_sparse):
+            scope.enter_context(means.stepping(parameter, saved, active | (left != 1)))
     names = [name for name in _BY_ENTRY if name in part.saved[0]]
     joined = {name: join([saved[name] for saved in part.saved]) for name in names}
     state, group = part.saved[0] | joined, inputs[0].group
-    rates = [number(own.group["lr"]) for own in inputs]
-    kept = [1 - r * own.group["weight_decay"] * live for r, own in zip(rates, inputs, strict=True)]
 
     def descend(change: Tensor) -> Tensor:
         return by_column(kept) * w - part.rate_factor * by_column(rates) * change
@@ -86,6 +92,7 @@ def _step_whole(part: Part, inputs: list[Input], step: Step) -> None:
             ),
             row_power=part.row_power,
             rate=rates[0],
+            rates=by_column(rates),
             beta=group["momentum"],
             aging=part.aging,
         )

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from .. import _constants as c
-from . import adam
+from . import adam, means
 
 
 @dataclass
@@ -22,7 +22,7 @@ class Memory:
 
     Attributes:
         momentum, previous: for each entry, its mean gradient, and its value before the last step.
-        average: its running mean. Zero is none yet.
+        average, lead: its running mean, where zero is none yet, and what ``means.py`` knows it by.
         anchor: in a table, a multiple of its first value.
         steps: how many had a gradient.
         gradient_square, momentum_square, direction_square: running squared norms of the gradient,
@@ -38,6 +38,7 @@ class Memory:
     momentum: Tensor
     previous: Tensor
     average: Tensor
+    lead: Tensor
     steps: Tensor
     gradient_square: Tensor
     momentum_square: Tensor
@@ -62,6 +63,7 @@ class Given:
         whiten: multiplies by the roots, but for a diagonal left one.
         row_power: that of the left root.
         rate, beta: the weight's group's.
+        rates: each column's, since the bias may be in another group.
         aging: what a step adds to a row's age.
     """
 
@@ -71,6 +73,7 @@ class Given:
     whiten: Callable[[Tensor], Tensor]
     row_power: float
     rate: Tensor
+    rates: Tensor
     beta: float
     aging: float
 
@@ -120,7 +123,7 @@ def block_step(
     noise = (square / state.gradient_square).minimum(fresh) * (1 - cosine.relu().square())
     walk = (given.rate * annealed * restraint * warmup) ** 2 * noise
     decay = weight_decay(weight, walk, gap, units, state, given)
-    onward = look_ahead(weight, gap, state, given.rate)
+    onward = look_ahead(weight, gap, state, given.rates)
     moved = descend(change) + (onward - decay).where(free, 0)
 
     # Whatever holds an entry will undo its step.
@@ -140,16 +143,16 @@ def adam_step(
 ) -> Tensor:
     """Return the weights after Adam's step, with the same clip and a relative epsilon.
 
-    The average takes the weights before the step, which any clamp has seen. Sparse rows keep no
-    count of their own, so their average is their last value.
+    The average takes the weights before the step, which any clamp has seen. Sparse rows have none.
     """
     gradient = clip(grad, 1, state["steps"], state["gradient_square"])
     momentum, rms = adam.moments(gradient.values, state, (beta, 1 - 1 / c.HORIZON), gradient.moves)
     rms += c.ADAM_EPSILON * (state["gradient_square"] / grad.numel()).sqrt()
     momentum.copy_(_unless_masked(momentum, gradient, weight, rms).where(gradient.moves, momentum))
     moved = descend((momentum / rms).where(gradient.moves, 0))
-    latest, share = (moved, gradient.share.sign()) if is_sparse else (weight, gradient.share)
-    average(state["average"], weight, latest, share)
+    if not is_sparse:
+        share = gradient.moves * mean_share(state["row_visits"].add_(gradient.moves))
+        average(state["average"], weight, weight, means.spread(share, weight))
     return moved
 
 

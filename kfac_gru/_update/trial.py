@@ -8,11 +8,12 @@ from torch import Tensor
 from .. import _constants
 from ..kernels._step import Layout, NativeStep
 from ..kernels.cuda import launch
-from .parts import ENTRY_STATE, GATE_STATE, ROW_STATE
+from . import means
+from .parts import ENTRY_STATE, GATE_STATE, ROW_STATE, SPAN_STATE
 from .stages import Given, Memory, adam_step, block_step
 
 _SHAPE = _GATES, _ROWS, _COLUMNS = 2, 70, 70
-_LENGTH = 300  # More than a row of the kernel's, and no multiple of one.
+_LENGTH, _SPANS = 301, 2  # The second span is short.
 _GROUP = {"lr": 0.5, "momentum": 0.5, "weight_decay": 0.0}
 
 
@@ -35,14 +36,14 @@ def _trial(like: Tensor, native: bool) -> Tensor:
     gain = draw(_GATES, 1, 1).exp()
     state = zeros((*ENTRY_STATE, "anchor"), *_SHAPE) | zeros(GATE_STATE, _GATES, 1, 1)
     state |= zeros(ROW_STATE, _GATES, _ROWS, 1)
-    adam = zeros(("momentum", "square", "average"), 1, 1, _LENGTH) | zeros(
-        ("steps", "gradient_square"), 1, 1, 1
-    )
+    adam = zeros(("momentum", "square", "average"), 1, 1, _LENGTH)
+    adam |= zeros(("steps", "gradient_square"), 1, 1, 1) | zeros(SPAN_STATE, 1, _SPANS, 1)
+    cut = {"gates": 1, "rows": _SPANS, "columns": -(-_LENGTH // _SPANS), "length": _LENGTH}
     work = like.new_zeros(_SHAPE)
     block = {"gates": _GATES, "rows": _ROWS, "columns": _COLUMNS, "gate_stride": work.stride(0)}
     layouts = [
         Layout([weight], {**state, **block, "rate_factor": 1, "shrinkage": 0.01, "row_power": 0.5}),
-        Layout([lone], {**adam, "gates": 1, "length": _LENGTH, "rate_factor": 1}),
+        Layout([lone], {**adam, **cut, "rate_factor": 1}),
     ]
     layouts[0].fields |= {
         "scales": scales,
@@ -53,7 +54,8 @@ def _trial(like: Tensor, native: bool) -> Tensor:
     }
     kernel = NativeStep(layouts, vars(_constants), like) if native else None
     rate, beta = _GROUP["lr"], _GROUP["momentum"]
-    given = Given(scales, gain, 0.01 * gain**2, lambda m: m, 0.5, like.new_full((), rate), beta, 0)
+    rates = like.new_full((), rate)
+    given = Given(scales, gain, 0.01 * gain**2, lambda m: m, 0.5, rates, rates, beta, 0)
     for pull in (1, 1, 2, -2, 2):
         grad, lone_grad = draw(*_SHAPE) + pull, draw(1, 1, _LENGTH)
         if kernel is None:
@@ -64,4 +66,6 @@ def _trial(like: Tensor, native: bool) -> Tensor:
             kernel.read(weight, grad, _GROUP)
             kernel.read(lone, lone_grad, _GROUP)
             kernel.run(1.0, lambda: None)
-    return torch.cat([weight.flatten(), lone.flatten()])
+    pairs = (weight, state), (lone, adam)
+    leads = [own["lead"] if native else means.lead(values, own) for values, own in pairs]
+    return torch.cat([own.flatten() for own in (weight, lone, *leads)])

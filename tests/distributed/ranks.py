@@ -25,6 +25,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.nn.utils import prune
 
 from kfac_gru import KFAC, fisher
 from kfac_gru._step import gradients
@@ -727,6 +728,19 @@ def averaged_weights():
     optimizer.eval()
     assert not last.equal(next(model.parameters()))
     assert_replicas_identical(model.parameters())
+
+
+def one_rank_notices_a_change_alone():
+    for look in (KFAC.eval, KFAC.state_dict):
+        model, optimizer = build()
+        loops.run(model, optimizer, STEPS[:6], shard)
+        head = getattr(model, "module", model).head
+        prune.l1_unstructured(head, "weight", 0.3)
+        if RANK == 0:
+            look(optimizer)
+            optimizer.train()
+        assert_replicas_identical(model.parameters())
+        assert_replicas_identical(loops.run(model, optimizer, STEPS[6:], shard).parameters())
 
 
 def a_head_for_each_rank():

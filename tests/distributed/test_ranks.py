@@ -27,6 +27,7 @@ SHARED = [
     "blocks_that_only_some_ranks_find",
     "a_weight_that_only_one_rank_drops",
     "averaged_weights",
+    "one_rank_notices_a_change_alone",
     "a_head_for_each_rank",
     "diagnostics_on_one_rank",
     "the_transport_fits_the_devices",

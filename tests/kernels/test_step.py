@@ -56,6 +56,8 @@ def train(device, dtype, steps=14, **settings):
         optimizer.step()
         optimizer.zero_grad()
         model.wide.weight.data.clamp_(-0.05, 0.05)
+        for parameter in model.parameters() if step == 4 else ():
+            parameter.data[::2] *= 0.9
     return model, optimizer
 
 
