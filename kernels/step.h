@@ -269,7 +269,9 @@ FUNCTION float lead_of(const Span<T>& s) {
   Lanes<T> lead{};
   each<T>(s.count, [&](auto at) {
     const Lanes<T> w = at(s.weight), mean = at(s.average);
-    const Lanes<T> distance = w == 0 ? zero : mean == 0 ? zero : absolute(w - mean);
+    // A plain difference could be fused with the product that gave `w`, and round otherwise.
+    const Lanes<T> high = w > mean ? w : mean, low = w > mean ? mean : w;
+    const Lanes<T> distance = w == 0 ? zero : mean == 0 ? zero : high - low;
     lead = distance > lead ? distance : lead;
   });
   return float(highest(lead));

@@ -185,7 +185,7 @@ class KFAC(SharedMethods, Optimizer):
 
         With no scheduler, that is a better model than the last weights. Call :meth:`train` before
         the next forward pass that you train on. Buffers stay as they are. So do weights that you
-        have loaded or frozen, and those under the textbook rule, which keeps no mean.
+        have loaded or stopped training, and those under the textbook rule, which keeps no mean.
         """
         self._use_averages(True)
 
@@ -199,7 +199,7 @@ class KFAC(SharedMethods, Optimizer):
         if self.param_groups[0].get("kfac", {}).get("averaged", store.averaged) == wanted:
             return
         store.pull(self.state, self.param_groups)
-        means.swap(engine.plan.parameters, engine.blocks, self.state)
+        means.swap(engine.plan.parameters[:: 1 if wanted else -1], engine.blocks, self.state)
         store.averaged = wanted
         store.push(self.state, self.param_groups)
 

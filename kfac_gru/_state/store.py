@@ -112,7 +112,7 @@ class Store:
             p for p in engine.plan.parameters if self.averaged and "average" in state.get(p, ())
         ]
         held = [p for p in held if not layout.misfit("", p, state[p])]
-        means.swap(held, engine.blocks, state)
+        means.swap(held[::-1], engine.blocks, state)
         try:
             yield
         finally:
@@ -196,6 +196,7 @@ class Store:
         others = deepcopy({key: saved["state"][key] for key in saved["state"].keys() - keys})
 
         def apply(state: State, groups: Groups) -> None:
+            self.is_agreed &= engine.plan.fits(shaped(parameters))
             engine.recorder.clear()
             state.clear()
             state.update(others)

@@ -4,7 +4,8 @@ A parameter's entries, in its block's order, are cut into equal *spans*: a block
 of a parameter that has none. Each step notes a span's ``lead``, the largest distance of an entry
 from its mean. If that differs later, other code has loaded or changed the span, and its mean is
 that of another model. A maximum is exact in any order and the same after a swap, so the test needs
-no tolerance, and serves on any device, in either mode and after a checkpoint.
+no tolerance, and serves on any device, in either mode and after a checkpoint. It may miss an
+edit that is smaller than the lead, and so within the steps' own jitter.
 """
 
 from collections.abc import Iterable, Iterator, Mapping
@@ -64,7 +65,7 @@ def _are_paired(weight: Tensor, mean: Tensor) -> Tensor:
 
 @torch.no_grad()
 def swap(parameters: Iterable[Tensor], blocks: Iterable[Block], state: State) -> None:
-    """Swap each entry that has a mean with it. A second call undoes that exactly."""
+    """Swap each entry that has a mean with it. A second call, in reverse order, undoes that."""
     arrangements = {block.weight: block.arrangement for block in blocks}
     for parameter in parameters:
         if (mean := (entry := state.get(parameter, {})).get("average")) is None or not mean.numel():

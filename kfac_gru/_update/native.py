@@ -83,7 +83,8 @@ class NativeParts:
             for parameter, (grad, group) in zip(
                 self._stepped[part], part.inputs(step), strict=True
             ):
-                if not (grad is None or grad.is_sparse or is_plain(grad, self._like)):
+                by_rows = part.is_sparse and grad is not None and grad.is_sparse
+                if not (grad is None or by_rows or is_plain(grad, self._like)):
                     grad = self._like.new_empty(grad.shape).copy_(grad.to_dense())
                 self._native.read(parameter, grad, group)
         self._native.run(step.checked.live, self._multiply and partial(self._multiply, step))

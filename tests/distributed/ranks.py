@@ -731,14 +731,17 @@ def averaged_weights():
 
 
 def one_rank_notices_a_change_alone():
-    for look in (KFAC.eval, KFAC.state_dict):
+    for look, loads in (KFAC.eval, False), (KFAC.state_dict, False), (KFAC.state_dict, True):
         model, optimizer = build()
         loops.run(model, optimizer, STEPS[:6], shard)
-        head = getattr(model, "module", model).head
+        optimizer.flush()
+        head, saved = getattr(model, "module", model).head, optimizer.state_dict()
         prune.l1_unstructured(head, "weight", 0.3)
         if RANK == 0:
             look(optimizer)
             optimizer.train()
+        if loads:
+            optimizer.load_state_dict(saved)
         assert_replicas_identical(model.parameters())
         assert_replicas_identical(loops.run(model, optimizer, STEPS[6:], shard).parameters())
 

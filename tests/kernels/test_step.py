@@ -144,3 +144,13 @@ def test_a_cuda_step_that_disagrees_gives_way_to_the_twin(cuda_source, monkeypat
     assert len(caught) == 1
     assert optimizer._engine.workspace["stepper"].native is None
     assert_same(model, train(cuda_source, torch.float64, steps=3, kernels=False)[0])
+
+
+@pytest.mark.parametrize("kernels", [True, False])
+@pytest.mark.parametrize("shape", [(1000,), (4, 5, 50)])
+@pytest.mark.filterwarnings("ignore:most weights have no block")
+def test_a_sparse_gradient_outside_a_table_moves_the_entries_that_it_names(shape, kernels):
+    values, named = nn.Parameter(torch.ones(shape)), torch.tensor([500, 900])
+    values.grad = torch.zeros(1000).index_fill(0, named, 1).view(shape).to_sparse()
+    KFAC([values], kernels=kernels).step()
+    assert (values.flatten() != 1).nonzero().flatten().equal(named)
