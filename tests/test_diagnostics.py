@@ -162,3 +162,12 @@ def test_one_notice_comes_for_adams_rate(caplog):
         KFAC(model.parameters(), lr=0.001)
     (message,) = caplog.messages
     assert "0.01" in message
+
+
+def test_the_step_size_outlives_a_cast_to_16_bits():
+    model = loops.new_model(dtype=torch.float32)
+    optimizer = KFAC(model)
+    loops.run(model, optimizer, range(9))
+    before = optimizer.diagnostics()["step_size/head"]
+    model.bfloat16()
+    assert optimizer.diagnostics()["step_size/head"] == pytest.approx(before, rel=0.01)

@@ -16,9 +16,10 @@ from .._curvature.refresh import dampings, rooted_matrices
 from .._curvature.site import Site
 from .._recipe import Recipe
 from .._step.engine import Engine
-from .._update import means, rounding
+from .._update import means
 from .._update.rule import State
 from ..kernels._memory import real_type
+from ..kernels._precision import NARROW
 
 _FIRST_STEPS = 30  # Until then the momentum is too young to show any noise.
 _MOST_NAMES = 64
@@ -85,9 +86,7 @@ def _of_factors(block: Block, site: Site, recipe: Recipe, step: int) -> _Numbers
 def _of_steps(block: Block, saved: dict[str, Tensor], is_averaged: bool) -> _Numbers:
     """Read the last step, and the gradient's persistence, from the default rule's state."""
     now = block.arrangement.view(block.weight)
-    now = (now if (copy := rounding.copy_of(now, dict(saved))) is None else copy).to(
-        saved["previous"]
-    )
+    now = (saved.get("unrounded", now) if now.dtype in NARROW else now).to(saved["previous"])
     if is_averaged:
         now = saved["average"].where(means.has_mean(now, saved), now)
     before, now = (own.reshape(block.arrangement.shape) for own in (saved["previous"], now))
