@@ -73,6 +73,8 @@ class NativeStep:
                 self._host_inputs
             )
             setattr(part, name, self._inputs.data_ptr() + offset)
+        if part.length:
+            part.columns = -(-part.length // part.rows)
         values, least_rows = 2**14, 24  # A CPU's products want many rows.
         if self._on_cuda:  # A gate is spread over as many warps as the GPU holds at once.
             warps = launch.multiprocessors(self._like) * _RESIDENT_WARPS

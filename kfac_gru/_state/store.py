@@ -83,8 +83,7 @@ class Store:
         engine, parameters = self._engine, shaped(_parameters(groups))
         stored = groups[0].get("kfac", self._header)
         untouched = not self.is_torn and self._snapshot.matches(_values(state, parameters))
-        fits = engine.plan.fits(parameters)
-        if fits and untouched and stored == self._header:
+        if engine.plan.fits(parameters) and untouched and stored == self._header:
             return
         head = None if stored == self._header else header.parse(stored)
         recipe = engine.recipe if head is None else header.decode(head.recipe, engine.recipe)
@@ -95,7 +94,6 @@ class Store:
         with self._training_weights(state) if stays else nullcontext():
             self._adopt(plan, recipe, head, self._fitting(plan, recipe, state), state, groups)
         self.is_torn = False
-        self.is_agreed &= fits
 
     def replan(self, findings: Findings, state: State, groups: Groups, search: bool) -> None:
         """Go on with what watching the model has shown."""
@@ -196,7 +194,6 @@ class Store:
         others = deepcopy({key: saved["state"][key] for key in saved["state"].keys() - keys})
 
         def apply(state: State, groups: Groups) -> None:
-            self.is_agreed &= engine.plan.fits(shaped(parameters))
             engine.recorder.clear()
             state.clear()
             state.update(others)
@@ -214,6 +211,7 @@ class Store:
         groups: Groups,
     ) -> None:
         engine = self._engine
+        self.is_agreed &= engine.plan.fits(shaped(_parameters(groups)))
         state.update(entries)
         for parameter in [key for key in state if isinstance(key, Tensor) and key not in entries]:
             del state[parameter]

@@ -8,8 +8,7 @@ no tolerance, and serves on any device, in either mode and after a checkpoint. I
 edit that is smaller than the lead, and so within the steps' own jitter.
 """
 
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Iterable, Mapping
 
 import torch
 from torch import Tensor
@@ -40,16 +39,17 @@ def is_replaced(weight: Tensor, entry: Entry) -> Tensor:
     return lead(weight, entry) != entry["lead"].float()
 
 
-@contextmanager
-def stepping(weight: Tensor, entry: Entry, spans: Tensor) -> Iterator[None]:
-    """Let the rule change some ``spans``. First forget the means of those that were replaced."""
-    known = entry["lead"]
+def restart(weight: Tensor, entry: Entry, spans: Tensor) -> None:
+    """Before a step changes some ``spans``, forget the means of those that were replaced."""
     replaced = is_replaced(weight, entry) & spans
     entry["average"].masked_fill_(spread(replaced, weight), 0)
     if "row_visits" in entry:  # A bias goes by its weight's.
         entry["row_visits"].masked_fill_(replaced, 0)
-    yield
-    known.copy_(lead(weight, entry).where(spans, known))
+
+
+def note_lead(weight: Tensor, entry: Entry, spans: Tensor) -> None:
+    """After that step, take those ``spans`` for the optimizer's own."""
+    entry["lead"].copy_(lead(weight, entry).where(spans, entry["lead"]))
 
 
 def has_mean(weight: Tensor, entry: Entry) -> Tensor:
@@ -68,13 +68,13 @@ def swap(parameters: Iterable[Tensor], blocks: Iterable[Block], state: State) ->
     """Swap each entry that has a mean with it. A second call, in reverse order, undoes that."""
     arrangements = {block.weight: block.arrangement for block in blocks}
     for parameter in parameters:
-        if (mean := (entry := state.get(parameter, {})).get("average")) is None or not mean.numel():
+        entry = state.get(parameter, {})
+        if (mean := entry.get("average")) is None or not mean.numel():
             continue
         weight = as_real(parameter)
         weight = arrangements[parameter].view(weight) if parameter in arrangements else weight
-        with rounding.widened(
-            weight, rounding.copy_of(weight, entry), entry.get("previous")
-        ) as own:
+        copy = rounding.copy_of(weight, entry)
+        with rounding.widened(weight, copy, entry.get("previous")) as own:
             swapped, theirs = has_mean(own, entry), mean.to(own, copy=True)
             mean.copy_(own.to(mean).where(swapped, mean))
             own.copy_(theirs.where(swapped.to(own.device), own))

@@ -101,8 +101,7 @@ def _fields(part: Part) -> Fields:
         fields |= {"aging": part.aging}
         fields |= {f"bias_{n}": tensor for saved in part.saved[1:] for n, tensor in saved.items()}
     elif not part.is_sparse:
-        length, spans = part.shape[2], part.saved[0]["lead"].numel()
-        fields |= {"length": length, "rows": spans, "columns": -(-length // spans)}
+        fields |= {"length": part.shape[2], "rows": part.saved[0]["lead"].numel()}
     return fields
 
 

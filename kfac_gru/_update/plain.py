@@ -24,7 +24,7 @@ def step(part: Part, step: Step) -> None:
         if part.is_sparse and grad is not None and grad.is_sparse:
             _step_rows(part, grad, group, step)
         elif any(own.grad is not None for own in inputs):
-            _step_whole(part, inputs, step, scope)
+            _step_whole(part, inputs, step)
 
 
 def _step_rows(part: Part, grad: Tensor, group: dict[str, Any], step: Step) -> None:
@@ -35,14 +35,13 @@ def _step_rows(part: Part, grad: Tensor, group: dict[str, Any], step: Step) -> N
     dims = dict.fromkeys(_BY_ENTRY, 0) | dict.fromkeys(ROW_STATE if part.block else (), 1)
     copies = {n: saved[n].index_select(dims[n], rows) for n in saved.keys() & dims.keys()}
     few = replace(part, parameters=[table[rows]], saved=[saved | copies], copies={})
-    with ExitStack() as scope:
-        _step_whole(few, [Input(grad.values(), group)], step, scope)
+    _step_whole(few, [Input(grad.values(), group)], step)
     table[rows] = few.weight
     for name, copy in copies.items():
         saved[name].index_copy_(dims[name], rows, copy)
 
 
-def _step_whole(part: Part, inputs: list[Input], step: Step, scope: ExitStack) -> None:
+def _step_whole(part: Part, inputs: list[Input], step: Step) -> None:
     like, live, (gates, rows, columns) = part.like, step.checked.live, part.shape
     parameters = part.stepped()
 
@@ -67,16 +66,20 @@ def _step_whole(part: Part, inputs: list[Input], step: Step, scope: ExitStack) -
     g = g.where(live > 0, 0) if isinstance(live, Tensor) else g
     rates = [number(own.group["lr"]) for own in inputs]
     kept = [1 - r * own.group["weight_decay"] * live for r, own in zip(rates, inputs, strict=True)]
-    active = g.any(2, keepdim=True)
-    for parameter, saved, own, left in zip(parameters, part.saved, inputs, kept, strict=True):
-        if own.grad is not None and (part.block or not part.is_sparse):
-            scope.enter_context(means.stepping(parameter, saved, active | (left != 1)))
+    active, column_rates = g.any(2, keepdim=True), by_column(rates)
+    averaged = [
+        (parameter, saved, active | (left != 1))
+        for parameter, saved, own, left in zip(parameters, part.saved, inputs, kept, strict=True)
+        if own.grad is not None and (part.block or not part.is_sparse)
+    ]
+    for parameter, saved, changed in averaged:
+        means.restart(parameter, saved, changed)
     names = [name for name in _BY_ENTRY if name in part.saved[0]]
     joined = {name: join([saved[name] for saved in part.saved]) for name in names}
     state, group = part.saved[0] | joined, inputs[0].group
 
     def descend(change: Tensor) -> Tensor:
-        return by_column(kept) * w - part.rate_factor * by_column(rates) * change
+        return by_column(kept) * w - part.rate_factor * column_rates * change
 
     if (block := part.block) is None:
         moved = adam_step(w, g, state, group["momentum"], descend, part.is_sparse)
@@ -91,8 +94,7 @@ def _step_whole(part: Part, inputs: list[Input], step: Step, scope: ExitStack) -
                 m, step.recipe.precondition_bias, not block.goes_by_rows
             ),
             row_power=part.row_power,
-            rate=rates[0],
-            rates=by_column(rates),
+            rates=column_rates,
             beta=group["momentum"],
             aging=part.aging,
         )
@@ -104,3 +106,5 @@ def _step_whole(part: Part, inputs: list[Input], step: Step, scope: ExitStack) -
             parameter.copy_(moved[..., span].reshape(parameter.shape))
             for name, values in joined.items():
                 saved[name].copy_(values[..., span].reshape(parameter.shape))
+    for parameter, saved, changed in averaged:
+        means.note_lead(parameter, saved, changed)

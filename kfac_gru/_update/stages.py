@@ -62,8 +62,8 @@ class Given:
         gain, decay: the size of each gate's step, and of the decay of each gate's columns.
         whiten: multiplies by the roots, but for a diagonal left one.
         row_power: that of the left root.
-        rate, beta: the weight's group's.
         rates: each column's, since the bias may be in another group.
+        beta: the weight's group's.
         aging: what a step adds to a row's age.
     """
 
@@ -72,10 +72,14 @@ class Given:
     decay: Tensor
     whiten: Callable[[Tensor], Tensor]
     row_power: float
-    rate: Tensor
     rates: Tensor
     beta: float
     aging: float
+
+    @property
+    def rate(self) -> Tensor:
+        """The weight's own."""
+        return self.rates[..., :1]
 
 
 class Gradient(NamedTuple):

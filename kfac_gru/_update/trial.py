@@ -38,7 +38,7 @@ def _trial(like: Tensor, native: bool) -> Tensor:
     state |= zeros(ROW_STATE, _GATES, _ROWS, 1)
     adam = zeros(("momentum", "square", "average"), 1, 1, _LENGTH)
     adam |= zeros(("steps", "gradient_square"), 1, 1, 1) | zeros(SPAN_STATE, 1, _SPANS, 1)
-    cut = {"gates": 1, "rows": _SPANS, "columns": -(-_LENGTH // _SPANS), "length": _LENGTH}
+    cut = {"gates": 1, "rows": _SPANS, "length": _LENGTH}
     work = like.new_zeros(_SHAPE)
     block = {"gates": _GATES, "rows": _ROWS, "columns": _COLUMNS, "gate_stride": work.stride(0)}
     layouts = [
@@ -54,8 +54,8 @@ def _trial(like: Tensor, native: bool) -> Tensor:
     }
     kernel = NativeStep(layouts, vars(_constants), like) if native else None
     rate, beta = _GROUP["lr"], _GROUP["momentum"]
-    rates = like.new_full((), rate)
-    given = Given(scales, gain, 0.01 * gain**2, lambda m: m, 0.5, rates, rates, beta, 0)
+    rates = like.new_full((1, 1, 1), rate)
+    given = Given(scales, gain, 0.01 * gain**2, lambda m: m, 0.5, rates, beta, 0)
     for pull in (1, 1, 2, -2, 2):
         grad, lone_grad = draw(*_SHAPE) + pull, draw(1, 1, _LENGTH)
         if kernel is None:

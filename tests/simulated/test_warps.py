@@ -49,7 +49,7 @@ def test_the_step_equals_its_twin_in_either_order_of_lanes(
 @pytest.mark.parametrize(
     ("layout", "least", "most"),
     [
-        ({"gates": 1, "rows": 197, "columns": 256, "length": 50_257}, 190, 200),
+        ({"gates": 1, "rows": 197, "length": 50_257}, 190, 200),
         ({"gates": 1, "rows": 50_257, "columns": 768}, 3000, 132 * 24),
         ({"gates": 12, "rows": 512, "columns": 512}, 132 * 24, 12 * 512),
     ],
